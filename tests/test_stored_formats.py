@@ -1,7 +1,9 @@
 """Workspaces and ledgers that released versions wrote must open with their results and digests."""
 
+import importlib
 import json
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -63,3 +65,37 @@ def test_every_kind_of_stored_model_keeps_its_predictions_and_its_digest(path, t
         assert not study.summary()["changed_since_test"], name  # the claim holds the digest
         promotion = study.promote()
         assert (promotion.version, promotion.tested) == (1, True), name
+
+
+@pytest.fixture
+def stored_recipe(tmp_path, workspace, monkeypatch):
+    """Extract the studies of `user_recipe.py`. Return their results, and the archive's copy of that module."""
+    expected = extract_fixture(FIXTURES / "recipes-3.tar.xz", tmp_path)
+    monkeypatch.syspath_prepend(workspace)
+    yield expected, importlib.import_module("user_recipe")
+    del sys.modules["user_recipe"]
+
+
+def test_stored_models_of_user_code_keep_their_predictions_and_their_digest(stored_recipe):
+    expected, recipe = stored_recipe
+    for name, (data, _) in recipe.FINISHED_STUDIES.items():
+        for model in (name, f"models:/{name}@champion"):
+            actual = sealtune.predict(model, recipe.get_inputs(data))["probability_1"].tolist()
+            assert actual == pytest.approx(expected[name], abs=1e-5), model
+            assert len(sealtune.load_models(model)) == (1 if name == "refit" else 2)
+        study = sealtune.Study(name)
+        assert not study.summary()["changed_since_test"], name
+        assert study.promote().version == 1, name
+
+
+def test_stored_study_keeps_its_positive_class(stored_recipe):
+    data, settings = stored_recipe[1].FINISHED_STUDIES["majority_of_ones"]
+    assert sealtune.tune(data, name="majority_of_ones", **settings).summary()["classes"] == ["1", "0"]
+
+
+def test_study_that_was_interrupted_within_a_fold_resumes(stored_recipe):
+    expected, recipe = stored_recipe
+    data, settings = recipe.INTERRUPTED_STUDY
+    study = sealtune.tune(data, name="interrupted", **settings)
+    assert study.trials["val_f1"].tolist() == pytest.approx(expected["interrupted"], abs=1e-6)
+    assert_stores_agree("interrupted", 3)
