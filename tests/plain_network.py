@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sealtune_objectives.training.encoded_problem import compute_class_weights
+from sealtune_objectives.datasets.encoded_problem import compute_class_weights
 
 
 class ReferenceNetwork(nn.Module):

@@ -9,7 +9,7 @@ from sealtune_objectives.inference.schema import TableSchema
 if TYPE_CHECKING:
     import pandas as pd
 
-    from sealtune_objectives.training.tensor_rows import StoredRows
+    from sealtune_objectives.datasets.stored_rows import StoredRows
 
 TENSOR_DIRECTORY = "inputs"
 """The subdirectory of a learner's directory to which tensor rows are written before `prepare_inputs` is called."""

@@ -8,6 +8,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from plain_network import ReferenceTrainer
+from sealtune_objectives.datasets.encoded_problem import (
+    EncodedProblem,
+    TargetEncodings,
+    compute_logit_correction,
+)
 from sealtune_objectives.inference.network import compute_mlp_logits
 from sealtune_objectives.learner import Job
 from sealtune_objectives.mlp.basis import Basis
@@ -20,11 +25,6 @@ from sealtune_objectives.mlp.trainer import BatchedTrainer
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold
 from sealtune_objectives.training.config import TrainingConfig
-from sealtune_objectives.training.encoded_problem import (
-    EncodedProblem,
-    TargetEncodings,
-    compute_logit_correction,
-)
 
 HIDDEN, SEED = (12, 8), 5
 NORMS = ["batch", "layer", "none"]

@@ -3,12 +3,12 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from sealtune_objectives.datasets.encoded_problem import compute_quantile_knots
+from sealtune_objectives.datasets.encoding import encode_table
 from sealtune_objectives.inference.cells import UnreadableInputError
 from sealtune_objectives.inference.encoding import encode_rows, iter_encoded_rows
 from sealtune_objectives.inference.reading import read_rows
-from sealtune_objectives.knots import compute_quantile_knots
 from sealtune_objectives.problem import Fold
-from sealtune_objectives.training.encoding import encode_table
 
 KINDS = {"amount": "number", "code": "category", "day": "date"}
 

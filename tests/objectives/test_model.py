@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from sealtune_objectives.datasets.encoding import encode_table
 from sealtune_objectives.function.levels import fit_levels
-from sealtune_objectives.function.serialization import serialize_model
 from sealtune_objectives.inference.encoding import encode_rows
 from sealtune_objectives.inference.model import DecisionRule, Member, Model, Parameters, Preprocessor, Schema
 from sealtune_objectives.inference.predictor import Predictor
 from sealtune_objectives.inference.raw_columns import build_feature_frame
 from sealtune_objectives.problem import Fold, TableInputs
-from sealtune_objectives.training.encoding import encode_table
+from sealtune_objectives.serialization.fitted_models import serialize_model
 
 ROWS = np.arange(300)
 FRAME = pd.DataFrame({"amount": np.random.default_rng(0).normal(size=300), "shop": [f"s{row % 100}" for row in ROWS]})

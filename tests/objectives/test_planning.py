@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.mlp.planning import plan_execution
 from sealtune_objectives.planning import (
@@ -15,7 +16,6 @@ from sealtune_objectives.planning import (
 )
 from sealtune_objectives.problem import Fold
 from sealtune_objectives.training.config import TrainingConfig
-from sealtune_objectives.training.encoded_problem import EncodedProblem
 from sealtune_objectives.worker import probe_gpu
 
 CPU = DeviceInfo("cpu", has_bfloat16=True, can_compile=True)

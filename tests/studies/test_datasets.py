@@ -22,15 +22,15 @@ from sealtune.data.arrays import DatasetSource
 from sealtune.lifecycle.digests import Digests
 from sealtune.lifecycle.inputs import load_sources, start_loaders
 from sealtune.settings import Settings
+from sealtune_objectives.datasets import loaders
+from sealtune_objectives.datasets.stored_rows import StoredRows
 from sealtune_objectives.inference.collation import Collator, split_batch
 from sealtune_objectives.learner import Job
 from sealtune_objectives.module.batches import FoldBatches
 from sealtune_objectives.module.builder import Builder
 from sealtune_objectives.module.task import Task
 from sealtune_objectives.problem import Fold, Problem
-from sealtune_objectives.training import loading
 from sealtune_objectives.training.config import TrainingConfig
-from sealtune_objectives.training.tensor_rows import StoredRows
 
 SETTINGS = {"name": "s", "trials": 1, "folds": 1, "max_epochs": 6, "batch_size": 32, "workers": 0, "quiet": True}
 SPACE = {"norm": "none", "learning_rate": 0.03, "dropout": 0.0, "weight_decay": 1e-6}
@@ -229,8 +229,8 @@ def test_augmentation_depends_only_on_seed_epoch_and_step():
 
 
 def test_loaders_have_private_file_offsets_and_report_errors(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "_MIN_SECONDS_PER_CALL", 0)
-    monkeypatch.setattr(loading, "_MIN_SECONDS_PER_PASS", 0)
+    monkeypatch.setattr(loaders, "_MIN_SECONDS_PER_CALL", 0)
+    monkeypatch.setattr(loaders, "_MIN_SECONDS_PER_PASS", 0)
     (tmp_path / "data").write_bytes(bytes(range(20)))
     with (tmp_path / "data").open("rb", buffering=0) as file:
 
@@ -238,10 +238,10 @@ def test_loaders_have_private_file_offsets_and_report_errors(tmp_path, monkeypat
             file.seek(offset)
             return os.getpid(), file.read(1)[0]
 
-        pids, values = zip(*loading.map_in_loaders(read_byte, range(20), 2), strict=True)
+        pids, values = zip(*loaders.map_in_loaders(read_byte, range(20), 2), strict=True)
         assert (values, file.tell()) == (tuple(range(20)), 1)
         assert os.getpid() not in pids[1:]
-    with closing(loading.LoaderPool(lambda code: os._exit(code) if code else 1 / code, 1)) as pool:
+    with closing(loaders.LoaderPool(lambda code: os._exit(code) if code else 1 / code, 1)) as pool:
         with pytest.raises(ZeroDivisionError):
             pool.call(0)
         for _ in range(2):
@@ -251,8 +251,8 @@ def test_loaders_have_private_file_offsets_and_report_errors(tmp_path, monkeypat
 
 @pytest.mark.parametrize("collate_fn", [None, pad_with_lengths])
 def test_loader_processes_hash_and_store_the_same_rows(collate_fn, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "_MIN_SECONDS_PER_CALL", 0)
-    monkeypatch.setattr(loading, "_MIN_SECONDS_PER_PASS", 0)
+    monkeypatch.setattr(loaders, "_MIN_SECONDS_PER_CALL", 0)
+    monkeypatch.setattr(loaders, "_MIN_SECONDS_PER_PASS", 0)
     monkeypatch.setattr("sealtune_objectives.inference.tensors._MAX_ITEMS_PER_CHUNK", 13)
     items = make_sequences(60, lengths=(3, 12) if collate_fn else (5, 6))
     table = load_dataset(items, collate_fn, loader_workers=2)
@@ -268,7 +268,7 @@ def test_rows_that_are_all_padded_to_one_multiple_may_be_longer_later():
 
 
 def test_loaders_exit_when_the_driver_is_killed():
-    script = "from sealtune_objectives.training.loading import *; p = LoaderPool(str, 2); os.kill(os.getpid(), 9)"
+    script = "from sealtune_objectives.datasets.loaders import *; p = LoaderPool(str, 2); os.kill(os.getpid(), 9)"
     # The loaders inherit stdout, so it is closed only once they have exited.
     completed = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
     assert (completed.returncode, completed.stderr) == (-9, b"")

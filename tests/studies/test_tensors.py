@@ -13,10 +13,10 @@ from sealtune.data.table import Origin
 from sealtune.lifecycle.digests import Digests
 from sealtune.lifecycle.inputs import load_sources
 from sealtune.settings import Settings
+from sealtune_objectives.datasets import stored_rows
+from sealtune_objectives.datasets.encoding import fit_scaling
+from sealtune_objectives.datasets.stored_rows import StoredRows
 from sealtune_objectives.inference.tensors import TensorRows, scale_tensors
-from sealtune_objectives.training import tensor_rows
-from sealtune_objectives.training.encoding import fit_scaling
-from sealtune_objectives.training.tensor_rows import StoredRows
 from support import make_customer_frame
 
 SETTINGS = {"name": "s", "trials": 1, "folds": 1, "max_epochs": 8, "batch_size": 32, "workers": 0}
@@ -129,7 +129,7 @@ def test_invalid_tensors_raise_a_specific_error(data, message):
 
 @pytest.mark.parametrize("max_resident_elements", [0, 10**8])
 def test_stored_rows_keep_their_values_and_dtypes(max_resident_elements, tmp_path, monkeypatch):
-    monkeypatch.setattr(tensor_rows, "_MAX_RESIDENT_ELEMENTS", max_resident_elements)
+    monkeypatch.setattr(stored_rows, "_MAX_RESIDENT_ELEMENTS", max_resident_elements)
     tokens, numbers, labels = make_tokens_and_numbers(60, 0)
     indices = np.arange(60)[::-2]
     StoredRows.write(tmp_path, load_tensor_table(TensorDataset(tokens, numbers, labels)).tensors.subset(indices))

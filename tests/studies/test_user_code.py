@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 import sealtune
 from sealtune.lifecycle.code_fingerprint import CodeFingerprint
 from sealtune_objectives.problem import LearnerError
-from sealtune_objectives.user_code import Snapshot, check_not_shared, is_user_module
+from sealtune_objectives.serialization.user_code import Snapshot, check_not_shared, is_user_module
 
 SETTINGS = {"name": "own", "trials": 1, "folds": 2, "workers": 0, "quiet": True}
 

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from sealtune_objectives.function.fold_data import FoldData
-from sealtune_objectives.function.serialization import SerializationError
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.raw_columns import InputFormat, convert_to_matrix
+from sealtune_objectives.serialization.fitted_models import SerializationError
 
 _MAX_RECORDED_ROWS = 256
 _MIN_DISTINCT_VALUES = 5  # fewer could equal another column's by chance, for example after scaling or rounding

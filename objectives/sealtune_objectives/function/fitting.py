@@ -11,19 +11,19 @@ from sealtune_objectives.function.fit_context import FitContext, FitStopped
 from sealtune_objectives.function.fold_data import FoldData, InputSource, TableSource, TensorSource
 from sealtune_objectives.function.in_sample import forbid_validation_inputs
 from sealtune_objectives.function.input_format import add_fallbacks, find_input_format
-from sealtune_objectives.function.serialization import (
-    SerializationError,
-    as_classifier,
-    get_predict_proba,
-    is_module,
-    serialize_model,
-)
 from sealtune_objectives.inference.members import LogitFunction, adapt_inputs, wrap_classifier, wrap_module
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.raw_columns import InputFormat
 from sealtune_objectives.learner import Curves, FoldModel, FoldResult, Job, LoadFunctions, Trainer
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold, Problem
+from sealtune_objectives.serialization.fitted_models import (
+    SerializationError,
+    as_classifier,
+    get_predict_proba,
+    is_module,
+    serialize_model,
+)
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
 
 

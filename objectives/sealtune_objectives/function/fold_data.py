@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 import pandas as pd
 
+from sealtune_objectives.datasets.stored_rows import RowsDataset
+from sealtune_objectives.datasets.tensor_inputs import TensorInputs
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.raw_columns import convert_to_matrix
 from sealtune_objectives.inference.tensors import iter_chunks, unflatten_inputs
-from sealtune_objectives.training.tensor_inputs import TensorInputs
-from sealtune_objectives.training.tensor_rows import RowsDataset
 
 if TYPE_CHECKING:
     from sealtune_objectives.function.fit_context import FitContext

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sealtune_objectives.function.serialization import (
+from sealtune_objectives.inference.members import LogitFunction, adapt_inputs
+from sealtune_objectives.inference.raw_columns import Fallback, InputFormat
+from sealtune_objectives.serialization.fitted_models import (
     SerializationError,
     get_feature_names,
     get_fitted_columns,
 )
-from sealtune_objectives.inference.members import LogitFunction, adapt_inputs
-from sealtune_objectives.inference.raw_columns import Fallback, InputFormat
-from sealtune_objectives.user_code import is_user_module
+from sealtune_objectives.serialization.user_code import is_user_module
 from sealtune_objectives.user_errors import describe_error
 
 _GENERATED_NAME = re.compile(r"(Column_)?\d+")  # what LightGBM and CatBoost call the columns of an array

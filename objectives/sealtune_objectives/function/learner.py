@@ -11,11 +11,12 @@ from pathlib import Path
 import pandas as pd
 
 from sealtune_objectives.atomic_write import open_atomic, write_atomic
+from sealtune_objectives.datasets.loaders import AugmentedRows
+from sealtune_objectives.datasets.tensor_inputs import TensorInputs, prepare_tensors
 from sealtune_objectives.function.fitting import FoldFitter
 from sealtune_objectives.function.fold_data import InputSource, TableSource, TensorSource
 from sealtune_objectives.function.levels import fit_levels
 from sealtune_objectives.function.preflight import CheckingTrainer, PreflightResult, run_preflight_check
-from sealtune_objectives.function.serialization import ORIGINAL_KEY
 from sealtune_objectives.inference.model import Preprocessor
 from sealtune_objectives.inference.raw_columns import build_feature_frame
 from sealtune_objectives.learner import (
@@ -30,9 +31,8 @@ from sealtune_objectives.learner import (
 )
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 from sealtune_objectives.problem import ArrayInputs, Inputs, Problem
-from sealtune_objectives.training.loading import AugmentedRows
+from sealtune_objectives.serialization.fitted_models import ORIGINAL_KEY
 from sealtune_objectives.training.originals import get_original_path
-from sealtune_objectives.training.tensor_inputs import TensorInputs, prepare_tensors
 
 _FEATURE_FILE, _SLOW_FIT_FILE = "columns.parquet", "slow_fit.json"
 _SECONDS_PER_ROW, _MIN_JOB_SECONDS = 5e-5, 0.2

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sealtune_objectives.function.serialization import SerializationError
 from sealtune_objectives.inference.members import to_module_inputs
 from sealtune_objectives.inference.tensors import flatten_inputs, get_structure
-from sealtune_objectives.training.exporting import FlatInputs
+from sealtune_objectives.serialization.fitted_models import SerializationError
+from sealtune_objectives.serialization.graph import FlatInputs
 
 _ACTIVATION_NAMES = {"sigmoid", "sigmoid_", "hardsigmoid", "special_expit", "softmax", "special_softmax", "exp"}
 _MIN_PROBABILITY = 1e-6  # nearer to 0 or 1, float32 rounding would dominate the logit

@@ -21,13 +21,13 @@ from sealtune_objectives.function.fitting import FoldFitter
 from sealtune_objectives.function.fold_data import TableSource, TensorSource
 from sealtune_objectives.function.input_format import build_unseen_rows
 from sealtune_objectives.function.loading_check import predict_batches, predict_in_new_process
-from sealtune_objectives.function.serialization import PICKLE_HINT, SerializationError, is_module
 from sealtune_objectives.inference.network import Array, softmax
 from sealtune_objectives.learner import EpochReport, FoldModel, FoldResult, Job
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold, LearnerError, Problem
+from sealtune_objectives.serialization.fitted_models import PICKLE_HINT, SerializationError, is_module
+from sealtune_objectives.serialization.user_code import check_not_shared, list_user_modules
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
-from sealtune_objectives.user_code import check_not_shared, list_user_modules
 from sealtune_objectives.worker import Worker
 
 _MAX_ROWS_PER_CLASS = 10_000

@@ -10,7 +10,7 @@ from importlib.metadata import packages_distributions
 from types import FrameType
 from typing import Any
 
-from sealtune_objectives.user_code import is_user_module
+from sealtune_objectives.serialization.user_code import is_user_module
 
 _get_distributions = cache(packages_distributions)
 

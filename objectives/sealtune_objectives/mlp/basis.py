@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem, compute_quantile_knots
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.knots import compute_quantile_knots
-from sealtune_objectives.training.encoded_problem import EncodedProblem
 
 _MAX_SAMPLE_CELLS, _MIN_SAMPLE_ROWS = 2_000_000, 2_000
 # Each entry is (maximum embedded features, knots per feature, embedding size). Wide tables get smaller embeddings.

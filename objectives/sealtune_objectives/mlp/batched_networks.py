@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem, compute_logit_correction
 from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.inference.network import Array, compute_mlp_logits
 from sealtune_objectives.learner import FoldModel, Job
@@ -25,7 +26,6 @@ from sealtune_objectives.mlp.slots import Slots
 from sealtune_objectives.mlp.step import Constants, Hyperparameters, State, build_targets, train_step
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.training.curves import compute_validation_metrics, cross_entropy
-from sealtune_objectives.training.encoded_problem import EncodedProblem, compute_logit_correction
 
 _AVERAGED_EPOCHS = 3
 _LOGIT_SCALES = (0.6, 0.68, 0.76, 0.84, 0.92, 1.0, 1.08)

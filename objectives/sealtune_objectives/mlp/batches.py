@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.mlp.inputs import Batch, DeviceTable
-from sealtune_objectives.training.encoded_problem import EncodedProblem
 
 _NOISE_OFFSET_COUNT = 1024
 _GPU_VALIDATION_CHUNK_ROWS = 4096

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.mlp.basis import Basis
-from sealtune_objectives.training.encoded_problem import EncodedProblem
 
 _MAX_TABULATED_BYTES = 128 << 20
 _ROWS_PER_CHUNK = 1024

@@ -4,20 +4,20 @@ from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.learner import FoldModel, Params, Preflight, Preprocessing, Runner, Trainer, TrainerFactory
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.mlp.planning import estimate_network_seconds, plan_execution
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 from sealtune_objectives.problem import ArrayInputs, Inputs, Problem
 from sealtune_objectives.training.config import TrainingConfig
-from sealtune_objectives.training.encoded_problem import EncodedProblem
 
 DEFAULT_HIDDEN_SIZES = (96, 64)
 
 
 def prepare_inputs(inputs: Inputs, problem: Problem, directory: Path) -> Preprocessing:
     # This imports pandas, which a worker does not need.
-    from sealtune_objectives.training.encoding import prepare_encoded_array, prepare_encoded_table
+    from sealtune_objectives.datasets.encoding import prepare_encoded_array, prepare_encoded_table
 
     if isinstance(inputs, ArrayInputs):
         return prepare_encoded_array(inputs, directory)

@@ -2,9 +2,9 @@
 
 from itertools import pairwise
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan, choose_epochs_per_round
-from sealtune_objectives.training.encoded_problem import EncodedProblem
 
 _TYPICAL_EPOCHS = 16
 # An uncompiled step on one core, per network: a fixed cost, a cost per activation and one per multiplication.

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem, compute_class_weights
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.learner import Job
 from sealtune_objectives.mlp.layout import Tensors, get_vector_shapes
 from sealtune_objectives.mlp.norms import AXES, Norm
 from sealtune_objectives.mlp.optimizer import Moments, OptimizerSettings
 from sealtune_objectives.mlp.step import Hyperparameters, Network, State
-from sealtune_objectives.training.encoded_problem import EncodedProblem, compute_class_weights
 
 
 class ValidationSnapshot(NamedTuple):

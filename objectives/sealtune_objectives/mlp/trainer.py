@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.learner import EpochReport, FoldResult, Job
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.mlp.batched_networks import BatchedNetworks
@@ -16,7 +17,6 @@ from sealtune_objectives.mlp.planning import MAX_CPU_SLOTS
 from sealtune_objectives.mlp.step_check import StepMismatchError, check_step
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.training.early_stopping import CURVE_NAMES, RunningJob
-from sealtune_objectives.training.encoded_problem import EncodedProblem
 
 
 class BatchedTrainer:

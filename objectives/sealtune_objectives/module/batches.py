@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sealtune_objectives.datasets.loaders import AugmentedRows, iter_prefetched
+from sealtune_objectives.datasets.stored_rows import list_items
 from sealtune_objectives.inference.collation import split_batch
 from sealtune_objectives.inference.items import build_item
 from sealtune_objectives.inference.network import Array
@@ -14,8 +16,6 @@ from sealtune_objectives.inference.program import get_inference_batch_size
 from sealtune_objectives.inference.tensors import NamedArrays
 from sealtune_objectives.learner import Job
 from sealtune_objectives.module.task import Task
-from sealtune_objectives.training.loading import AugmentedRows, iter_prefetched
-from sealtune_objectives.training.tensor_rows import list_items
 
 # On a GPU, threads read stored batches ahead if copying one takes longer than switching threads.
 _MIN_PREFETCHED_ELEMENTS, _PREFETCH_THREAD_COUNT = 500_000, 2

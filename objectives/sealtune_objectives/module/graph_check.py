@@ -16,7 +16,7 @@ from sealtune_objectives.module.task import Task
 from sealtune_objectives.module.training import FoldTraining
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold
-from sealtune_objectives.user_code import CopyingPickler
+from sealtune_objectives.serialization.user_code import CopyingPickler
 from sealtune_objectives.user_errors import describe_error
 from sealtune_objectives.worker import configure_torch
 

@@ -12,6 +12,11 @@ from typing import Any
 import numpy as np
 
 from sealtune_objectives.atomic_write import write_atomic
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem
+from sealtune_objectives.datasets.encoding import prepare_encoded_table
+from sealtune_objectives.datasets.loaders import AugmentedRows
+from sealtune_objectives.datasets.stored_rows import Rows
+from sealtune_objectives.datasets.tensor_inputs import TensorInputs, prepare_tensors
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import NamedArrays
 from sealtune_objectives.learner import (
@@ -31,12 +36,7 @@ from sealtune_objectives.module.variants import VariantChecker
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 from sealtune_objectives.problem import ArrayInputs, Fold, Inputs, LearnerError, Problem
 from sealtune_objectives.training.config import TrainingConfig
-from sealtune_objectives.training.encoded_problem import EncodedProblem
-from sealtune_objectives.training.encoding import prepare_encoded_table
-from sealtune_objectives.training.loading import AugmentedRows
 from sealtune_objectives.training.originals import get_original_path
-from sealtune_objectives.training.tensor_inputs import TensorInputs, prepare_tensors
-from sealtune_objectives.training.tensor_rows import Rows
 
 _SECONDS_PER_STEP, _SECONDS_PER_ELEMENT, _TYPICAL_EPOCHS = 2e-3, 5e-8, 35
 _OUTPUT_COUNT_FILE = "output_count"

@@ -29,17 +29,17 @@ from sealtune_objectives.module.task import ExportedNetwork, PreflightResult, Ta
 from sealtune_objectives.module.training import FoldTraining
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import LearnerError
-from sealtune_objectives.training.exporting import (
+from sealtune_objectives.serialization.graph import (
     FlatInputs,
     export_module,
     get_state,
     remove_weights,
     serialize_program,
 )
+from sealtune_objectives.serialization.user_code import check_not_shared, is_user_module
 from sealtune_objectives.training.originals import dump_original
 from sealtune_objectives.training.output_range import describe_bounded_outputs
 from sealtune_objectives.training.sequential import preserve_random_state, seed_libraries
-from sealtune_objectives.user_code import check_not_shared, is_user_module
 
 # The seeds differ, as they do in a study, so that random state outside the stored weights changes the outputs.
 _EXPORT_SEED, _TRAINING_SEED = 0, 1

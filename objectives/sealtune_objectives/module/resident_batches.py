@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sealtune_objectives.datasets.stored_rows import Rows
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.program import get_inference_batch_size
 from sealtune_objectives.learner import Job
 from sealtune_objectives.module.batches import Batch, shuffle_rows
 from sealtune_objectives.module.task import Task
-from sealtune_objectives.training.tensor_rows import Rows
 
 
 class ResidentRows:

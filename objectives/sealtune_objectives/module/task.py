@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem
+from sealtune_objectives.datasets.stored_rows import Rows
+from sealtune_objectives.datasets.tensor_inputs import CollatedRows
 from sealtune_objectives.inference.network import Array, Weights
 from sealtune_objectives.inference.tensors import NamedArrays
 from sealtune_objectives.module.builder import Builder
 from sealtune_objectives.problem import Problem
 from sealtune_objectives.training.config import TrainingConfig
-from sealtune_objectives.training.encoded_problem import EncodedProblem
-from sealtune_objectives.training.tensor_inputs import CollatedRows
-from sealtune_objectives.training.tensor_rows import Rows
 
 _MAX_ELEMENTS_PER_CHUNK = 4_000_000
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from sealtune_objectives.datasets.encoded_problem import compute_class_weights, compute_logit_correction
 from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.program import LOGIT_CORRECTION, apply_logit_correction
@@ -21,10 +22,9 @@ from sealtune_objectives.module.dropout import pool_dropout_masks
 from sealtune_objectives.module.resident_batches import ResidentBatches, ResidentRows
 from sealtune_objectives.module.task import Task
 from sealtune_objectives.planning import ExecutionPlan
+from sealtune_objectives.serialization.graph import FlatInputs, get_state
 from sealtune_objectives.training.curves import compute_validation_f1
 from sealtune_objectives.training.early_stopping import CURVE_NAMES, RunningJob
-from sealtune_objectives.training.encoded_problem import compute_class_weights, compute_logit_correction
-from sealtune_objectives.training.exporting import FlatInputs, get_state
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
 
 _STEPS_PER_TURN = 32  # a stream queues a limited number of launches, and then blocks the host

@@ -16,7 +16,12 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from sealtune_objectives.user_code import CopyingPickler, is_user_module, list_user_modules, pickle_by_value
+from sealtune_objectives.serialization.user_code import (
+    CopyingPickler,
+    is_user_module,
+    list_user_modules,
+    pickle_by_value,
+)
 
 ORIGINALS_DIRECTORY = "originals"
 _FORMAT = 1

@@ -12,12 +12,6 @@ import pandas as pd
 import scipy
 
 from sealtune.errors import InputError
-from sealtune_objectives.function.serialization import (
-    as_classifier,
-    get_fitted_columns,
-    get_predict_proba,
-    is_module,
-)
 from sealtune_objectives.inference.cells import normalize_level
 from sealtune_objectives.inference.members import convert_probabilities_to_logits, wrap_module
 from sealtune_objectives.inference.model import DESCRIPTION_FILE, DecisionRule
@@ -26,6 +20,12 @@ from sealtune_objectives.inference.predictor import build_prediction_frame
 from sealtune_objectives.inference.schema import Label
 from sealtune_objectives.inference.tensors import as_array, flatten_inputs, get_structure, unflatten_inputs
 from sealtune_objectives.scoring.decision import threshold_to_offsets
+from sealtune_objectives.serialization.fitted_models import (
+    as_classifier,
+    get_fitted_columns,
+    get_predict_proba,
+    is_module,
+)
 
 if TYPE_CHECKING:
     from sealtune.tracking.store import Tracking

@@ -16,6 +16,8 @@ from sealtune.data.row_content import read_contents
 from sealtune.data.table import Origin, Table, load_table
 from sealtune.errors import InputError
 from sealtune.settings import Settings
+from sealtune_objectives.datasets.loaders import map_in_loaders
+from sealtune_objectives.datasets.stored_rows import IndexedRows, ItemRows, list_items
 from sealtune_objectives.inference.cells import UnreadableInputError
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import (
@@ -33,9 +35,7 @@ from sealtune_objectives.inference.tensors import (
     iter_chunks,
     split_item,
 )
-from sealtune_objectives.training.loading import map_in_loaders
 from sealtune_objectives.training.sequential import preserve_random_state
-from sealtune_objectives.training.tensor_rows import IndexedRows, ItemRows, list_items
 
 _PROBED_ITEMS = 16
 _REREAD_ITEMS = 128  # reveals a transform that is applied with a probability of a few percent

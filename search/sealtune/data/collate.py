@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from sealtune.errors import InputError
-from sealtune_objectives.function.serialization import PICKLE_HINT, SerializationError, serialize_model
 from sealtune_objectives.inference.cells import UnreadableInputError
 from sealtune_objectives.inference.collation import apply_rule, split_batch
 from sealtune_objectives.inference.items import build_item
@@ -30,6 +29,7 @@ from sealtune_objectives.inference.tensors import (
     is_dataset,
     split_item,
 )
+from sealtune_objectives.serialization.fitted_models import PICKLE_HINT, SerializationError, serialize_model
 
 CollateFunction = Callable[[list[Any]], Any]
 _CHECKED_BATCH_SIZE, _CHECKED_BATCH_COUNT = 8, 32

@@ -13,6 +13,8 @@ import pandas as pd
 from sealtune.data.limits import LIMITS
 from sealtune.data.moments import compute_cosine_moments
 from sealtune.data.table import Origin
+from sealtune_objectives.datasets.loaders import map_in_loaders
+from sealtune_objectives.datasets.stored_rows import list_items
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import (
     NamedArrays,
@@ -22,8 +24,6 @@ from sealtune_objectives.inference.tensors import (
     count_row_elements,
     iter_chunks,
 )
-from sealtune_objectives.training.loading import map_in_loaders
-from sealtune_objectives.training.tensor_rows import list_items
 
 # Up to this total size, every element becomes a column. Above it, a row is a few sampled elements and a hash.
 _MAX_CELLS = 50_000_000

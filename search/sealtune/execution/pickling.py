@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from sealtune_objectives.user_code import find_mapped_base, is_importable
+from sealtune_objectives.serialization.user_code import find_mapped_base, is_importable
 from sealtune_objectives.worker import reopen_memmap
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sealtune_objectives.atomic_write import open_atomic
+from sealtune_objectives.datasets.stored_rows import IndexedRows, StoredRows
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.training.tensor_rows import IndexedRows, StoredRows
 
 _DIRECTORY = Path("sealed", "inputs")
 _POSITIONS = "positions.npy"

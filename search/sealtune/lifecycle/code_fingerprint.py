@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from sealtune_objectives.user_code import is_user_module
+from sealtune_objectives.serialization.user_code import is_user_module
 
 _MAX_DEPTH = 12
 _MAX_ITEMS = 1000

@@ -26,6 +26,8 @@ from sealtune.storage.trial_file import TrialOutputs
 from sealtune.storage.trial_metrics import TrialMetrics
 from sealtune.tuning.learners import compute_refit_epoch_count, make_baseline, make_learner, prepare_inputs
 from sealtune.tuning.progress import Reporter
+from sealtune_objectives.datasets.loaders import AugmentedRows
+from sealtune_objectives.datasets.stored_rows import IndexedRows
 from sealtune_objectives.function.in_sample import HoldoutRequiredError
 from sealtune_objectives.inference.model import Preprocessor
 from sealtune_objectives.inference.reading import read_rows
@@ -33,8 +35,6 @@ from sealtune_objectives.learner import FoldResult, Job, Learner, Params
 from sealtune_objectives.planning import WorkloadEstimate
 from sealtune_objectives.problem import Fold, Problem, TableInputs
 from sealtune_objectives.scoring.out_of_fold import OutOfFoldPredictions
-from sealtune_objectives.training.loading import AugmentedRows
-from sealtune_objectives.training.tensor_rows import IndexedRows
 
 _HOLDOUT_PARTS, _MIN_HOLDOUT_FRACTION = 10, 0.09
 _MAX_REFERENCE_ROWS = 500

@@ -16,13 +16,13 @@ from sealtune.settings import Settings
 from sealtune.splits.development import DevelopmentSplit
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.tuning.learners import make_learner, prepare_inputs
+from sealtune_objectives.datasets.loaders import AugmentedRows, LoaderPool, read_seeded
+from sealtune_objectives.datasets.stored_rows import IndexedRows, StoredRows
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.reading import read_rows
 from sealtune_objectives.inference.schema import ColumnKind
 from sealtune_objectives.learner import Learner, Preprocessing
 from sealtune_objectives.problem import TENSOR_DIRECTORY, ArrayInputs, Inputs, Problem, TableInputs
-from sealtune_objectives.training.loading import AugmentedRows, LoaderPool, read_seeded
-from sealtune_objectives.training.tensor_rows import IndexedRows, StoredRows
 
 
 def group_by_origin(sources: list[Any]) -> dict[Origin, Any]:

@@ -23,8 +23,8 @@ from sealtune.storage.study_store import StudyStore
 from sealtune.tuning.default_spaces import build_search_space
 from sealtune.tuning.function_space import FunctionSpace
 from sealtune.tuning.learners import make_learner, resolve_user_functions, translate_learner_errors
+from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.learner import Learner, Preflight
-from sealtune_objectives.training.loading import AugmentedRows
 
 _MAX_REPORTED_COLUMNS = 5
 _MAX_REPLAYED_TRIALS = 200

@@ -12,11 +12,11 @@ from sealtune.data.collate import CollateFunction
 from sealtune.data.header import clean_column_name
 from sealtune.data.table import Origin, Table
 from sealtune.settings import Settings
+from sealtune_objectives.datasets.stored_rows import IndexedRows
 from sealtune_objectives.inference.cells import normalize_name
 from sealtune_objectives.inference.collation import iter_uniform_batches, split_batch
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import is_dataset, iter_chunks, unflatten_inputs
-from sealtune_objectives.training.tensor_rows import IndexedRows
 
 
 @dataclass(frozen=True)

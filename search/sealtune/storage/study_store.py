@@ -34,7 +34,7 @@ from sealtune_objectives.problem import TENSOR_DIRECTORY, Fold, Problem
 if TYPE_CHECKING:
     import pandas as pd
 
-    from sealtune_objectives.training.tensor_rows import IndexedRows
+    from sealtune_objectives.datasets.stored_rows import IndexedRows
 
 _MANIFEST_FILE, _ROW_LABELS_FILE = "manifest.json", "row_labels.parquet"
 _PREPROCESSING_FILE = "preprocessing.json"
@@ -153,7 +153,7 @@ class StudyStore:
 
     def load_model_input(self, positions: Array) -> Any:
         """Return the development rows at `positions` in the form that the model accepts."""
-        from sealtune_objectives.training.tensor_rows import StoredRows
+        from sealtune_objectives.datasets.stored_rows import StoredRows
 
         if self.has_tensors:
             return StoredRows(self.path / TENSOR_DIRECTORY).load_model_input(positions)

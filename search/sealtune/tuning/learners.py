@@ -17,6 +17,7 @@ from sealtune.tuning.default_spaces import build_fit_space, build_search_space
 from sealtune.tuning.options import SearchOptions
 from sealtune.tuning.scheduler import Scheduler
 from sealtune.tuning.search_space import SearchSpace
+from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.function import learner as function
 from sealtune_objectives.function.builtin import BUILTIN_FIT_FUNCTIONS
 from sealtune_objectives.learner import Learner, LoadFunctions, Params, Preprocessing, Runner, run_in_process
@@ -24,9 +25,8 @@ from sealtune_objectives.mlp import learner as mlp
 from sealtune_objectives.module import learner as module
 from sealtune_objectives.planning import DeviceInfo, WorkloadEstimate
 from sealtune_objectives.problem import Inputs, LearnerError, Problem, TableInputs
+from sealtune_objectives.serialization.user_code import Snapshot
 from sealtune_objectives.training.config import TrainingConfig, choose_batch_size
-from sealtune_objectives.training.loading import AugmentedRows
-from sealtune_objectives.user_code import Snapshot
 
 # A user's network has no `hidden` setting, but stored studies are resumed only if their config is equal.
 _MODULE_HIDDEN_SIZES = (128, 128)

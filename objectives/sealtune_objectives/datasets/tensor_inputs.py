@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from sealtune_objectives.datasets.encoding import fit_scaling
+from sealtune_objectives.datasets.loaders import AugmentedRows
+from sealtune_objectives.datasets.stored_rows import Rows, ScaledRows, StoredRows, list_items
 from sealtune_objectives.inference.collation import Collator, argsort_shapes, iter_uniform_batches
 from sealtune_objectives.inference.model import Preprocessor
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import NamedArrays, TensorSchema, iter_chunks
 from sealtune_objectives.learner import Preprocessing
 from sealtune_objectives.problem import TENSOR_DIRECTORY, ArrayInputs
-from sealtune_objectives.training.encoding import fit_scaling
-from sealtune_objectives.training.loading import AugmentedRows
-from sealtune_objectives.training.tensor_rows import Rows, ScaledRows, StoredRows, list_items
 
 _MAX_EXAMPLE_CANDIDATES = 200
 

@@ -16,8 +16,13 @@ from sealtune_objectives.function.requirements import find_distributions, record
 from sealtune_objectives.inference.members import to_module_inputs
 from sealtune_objectives.inference.model import MemberKind, Parameters
 from sealtune_objectives.learner import FoldModel
+from sealtune_objectives.serialization.user_code import (
+    CopyingPickler,
+    is_user_module,
+    list_user_modules,
+    pickle_by_value,
+)
 from sealtune_objectives.training.originals import dump_original
-from sealtune_objectives.user_code import CopyingPickler, is_user_module, list_user_modules, pickle_by_value
 from sealtune_objectives.user_errors import describe_error
 
 PICKLE_HINT = "set `pickle=True` if you trust everyone who can write the model's files"
@@ -100,7 +105,7 @@ def serialize_model(fitted: Any, example: Any, predict: Callable[[Any], Any], al
 
 def _serialize_natively(fitted: Any, example: Any) -> FoldModel:
     if is_module(fitted):
-        from sealtune_objectives.training.exporting import export_module, serialize_program
+        from sealtune_objectives.serialization.graph import export_module, serialize_program
 
         program = serialize_program(export_module(fitted, to_module_inputs(example)))
         return _build_fold_model("torch_export", program, ["torch"])

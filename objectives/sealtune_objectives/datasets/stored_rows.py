@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from sealtune_objectives.atomic_write import open_atomic, write_atomic
+from sealtune_objectives.datasets.loaders import map_in_loaders
 from sealtune_objectives.inference.cells import UnreadableInputError
 from sealtune_objectives.inference.items import build_item, read_item
 from sealtune_objectives.inference.network import Array
@@ -29,7 +30,6 @@ from sealtune_objectives.inference.tensors import (
     split_item,
     unflatten_inputs,
 )
-from sealtune_objectives.training.loading import map_in_loaders
 
 _SCHEMA_FILE = "schema.json"
 _MAX_RESIDENT_ELEMENTS = 100_000_000

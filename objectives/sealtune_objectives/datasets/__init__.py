@@ -1,0 +1,1 @@
+"""The rows that learners read: stored tensors, fitted encodings and loader processes."""
