@@ -1,11 +1,13 @@
 """The metrics that are stored with a finished trial."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from optuna.trial import FrozenTrial
 
 METRICS_KEY = "figures"
 """The key of the metrics in a stored trial's `user_attrs`."""
+CODE_DIGEST_ATTR = "code_digest"
 
 
 @dataclass(frozen=True)
@@ -40,3 +42,11 @@ class TrialMetrics:
 
     def as_dict(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def build_trial_row(trial: FrozenTrial) -> dict[str, Any]:
+    """Return the row of a finished trial in `Study.trials`."""
+    row = {"trial": trial.number, "state": trial.state.name, **trial.params, **TrialMetrics.from_trial(trial).as_dict()}
+    if CODE_DIGEST_ATTR in trial.user_attrs:
+        row[CODE_DIGEST_ATTR] = trial.user_attrs[CODE_DIGEST_ATTR]
+    return row

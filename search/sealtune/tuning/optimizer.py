@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sealtune.errors import InputError
 from sealtune.storage.library_scope import enter_library_scope
 from sealtune.storage.search_state import SearchState
+from sealtune.storage.trial_metrics import CODE_DIGEST_ATTR
 from sealtune.storage.trials import PARAMS_KEY
 from sealtune.tuning import sampling
 from sealtune.tuning.coverage import Coverage
@@ -68,6 +69,7 @@ class Optimizer:
     def ask_trial(self) -> tuple[FrozenTrial, TrialState]:
         """Start a trial. Return it with RUNNING, or with the state to end it in if it has no valid params."""
         trial, sampler, state = self.study.ask(), self.study.sampler, TrialState.RUNNING
+        self._record_code_digest(trial.number)
         self.study.sampler = self._adapt_sampler(trial.number)
         try:
             if (params := self._options.space.suggest_params(trial)) != trial.params:
@@ -118,6 +120,8 @@ class Optimizer:
             self._storage.set_study_system_attr(study_id, key, value)
         for trial in state.trials:
             self._storage.create_new_trial(study_id, trial)  # `add_trial` rejects an enqueued value out of range
+            if trial.state == TrialState.RUNNING:
+                self._record_code_digest(trial.number)
             if isinstance(pruner, HyperbandPruner) and trial.intermediate_values and not pruner._pruners:
                 pruner._try_initialization(self.study)  # its brackets depend on the first complete trial alone
             is_rejected = trial.user_attrs.get("failure", "").startswith(_INVALID_PARAMS_MESSAGE)
@@ -127,6 +131,10 @@ class Optimizer:
             self.study.enqueue_trial({})  # reserves number 0 for the default params
         for params in self._options.enqueue:
             self.study.enqueue_trial(params, skip_if_exists=True)
+
+    def _record_code_digest(self, number: int) -> None:
+        if self._options.code_digest:
+            self._storage.set_trial_user_attr(number, CODE_DIGEST_ATTR, self._options.code_digest)
 
     def _adapt_sampler(self, number: int) -> BaseSampler:
         sampler, space = self.study.sampler, self._options.space

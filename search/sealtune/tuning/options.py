@@ -30,6 +30,8 @@ class SearchOptions:
     pruner: BasePruner | None = None
     callbacks: Sequence[Callable[[Study, FrozenTrial], None]] = ()
     enqueue: Sequence[dict[str, Any]] = ()
+    code_digest: str | None = None
+    """The digest of the user's code. It is recorded in each trial that is asked or continued."""
 
 
 def build_search_options(settings: Settings, problem: Problem, functions: FunctionRegistry) -> SearchOptions:
