@@ -14,6 +14,7 @@ import pytest
 
 from sealtune import InputError
 from sealtune.data import limits
+from sealtune.data.files import open_table
 from sealtune.data.roles import RoleOptions, choose_features, find_target_leaks, find_text_columns
 from sealtune.data.table import Origin, load_table
 from sealtune.lifecycle.digests import Digests
@@ -129,6 +130,59 @@ def test_a_variant_gives_the_clean_table(name):
 def test_invalid_or_ambiguous_file_error_names_the_cause(content, message):
     with pytest.raises(InputError, match=message):
         load_source(write_file(content()))
+
+
+def write_rows(rows, name, separator=","):
+    """Write `rows`, which may differ in length, as a workbook or as delimited text."""
+    if not name.endswith(".xlsx"):
+        return write_file("\n".join(separator.join(map(str, row)) for row in rows), name)
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append([None if cell == "" else cell for cell in row])
+    book.save(name)
+    return name
+
+
+FORMATS = [("rows.csv", separator) for separator in ",;\t|"] + [("rows.xlsx", None)]
+TITLES = {
+    "none": [],
+    "narrower than the header": [["Export"], []],
+    "wider than the header": [list("abcdefghijkl")],
+    "only the target": [["label", "", ""]],
+}
+
+
+@pytest.mark.parametrize(("name", "separator"), FORMATS)
+@pytest.mark.parametrize("title", TITLES)
+@pytest.mark.parametrize("unnamed_count", [0, 3])
+def test_the_header_is_the_first_line_that_holds_the_target(name, separator, title, unnamed_count):
+    rows = [["yes" if index % 3 else "no", index, *[""] * unnamed_count] for index in range(30)]
+    rows[5][2:] = ["label", "second", "third"][:unnamed_count]
+    header = [" LABEL", "amount", *[""] * unnamed_count]
+    table = load_source(write_rows([*TITLES[title], header, *rows], name, separator), "label")
+    assert table.frame.amount.tolist() == list(range(30))
+
+
+@pytest.mark.parametrize(("name", "separator"), FORMATS)
+def test_the_header_of_new_rows_holds_the_model_columns(name, separator):
+    source = write_rows([["age", "in years"], ["plan", "age"], ["basic", 30]], name, separator)
+    for expected in (["age", "plan"], ["age", "plan", "absent_id"]):
+        frame = open_table(source, expected, None, lambda _: True)
+        assert (list(frame), len(frame)) == (["plan", "age"], 1)
+    source = write_rows([["Export"], ["age"], [30]], name, separator)
+    assert list(open_table(source, ["age"], None, lambda _: True)) == ["age"]
+
+
+@pytest.mark.parametrize(("name", "separator"), FORMATS)
+def test_a_target_that_no_line_holds_is_named(name, separator):
+    rows = [[0.5, 1], [1.5, 0]]
+    with pytest.raises(InputError, match=r"no column '1' .* has no header"):
+        load_source(write_rows(rows, name, separator), "1")
+    source = write_rows([["Rows by label"], ["amount", "labels"], *rows], name, separator)
+    with pytest.raises(InputError, match=r"no column 'label'.*Did you mean 'labels'"):
+        load_source(source, "label")
+    with pytest.raises(InputError, match=r"no column 'outcome'.*'amount', 'labels'"):
+        load_source(source, "outcome")
 
 
 def test_suggested_settings_resolve_the_errors():

@@ -4,16 +4,16 @@ import csv
 import io
 import itertools
 import re
-from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from sealtune.data.header import HEADER_SEARCH_ROWS, assign_clean_names, check_header, find_header
+from sealtune.data.header import HEADER_SEARCH_ROWS, assign_clean_names, find_header
 from sealtune.data.limits import LIMITS, check_limit, check_shape
 from sealtune.errors import InputError
 from sealtune_objectives.inference.cells import normalize_name
@@ -27,6 +27,13 @@ _OTHER_FORMATS = {
 }
 
 
+class _SplitLine(NamedTuple):
+    fields: list[str]
+    separator: str
+    line_number: int
+    """The line on which the last field ends."""
+
+
 def read_delimited(content: bytes, path: Path, expected: Collection[str]) -> pd.DataFrame:
     """Parse the UTF-8 bytes `content`. Blank lines are skipped, unless the table has a single column."""
     head = io.StringIO(content[:_BLOCK_BYTES].decode(errors="ignore"), newline="")
@@ -34,15 +41,8 @@ def read_delimited(content: bytes, path: Path, expected: Collection[str]) -> pd.
     for pattern, cause in _OTHER_FORMATS.items():
         if re.search(pattern, "".join(lines)):
             raise InputError(f"{path} {cause}.")
-    separator = max(_SEPARATORS, key=lambda separator: _score_split(_split_lines(lines, separator)[0], expected))
-    rows, line_numbers = _split_lines(lines, separator)
-    check_limit("columns", max(map(len, rows)), path)
-    header = find_header(rows, expected)
-    names = rows[header]
-    first_line = line_numbers[header] + 1
-    if len(names) == 1 and _score_split([line.split() for line in lines], expected) > _score_split(rows, expected):
-        raise InputError(f"{path} separates its fields by spaces. Save it with commas, semicolons or tabs.")
-    check_header(rows[header:], expected, path)
+    names, separator, header_line = _locate_header(lines, expected, path)
+    first_line = header_line + 1
     check_shape(content.count(b"\n") - first_line + 1, len(names), path)
 
     frame = assign_clean_names(_parse_csv(content, separator, len(names), first_line, path), names, path)
@@ -55,23 +55,30 @@ def read_delimited(content: bytes, path: Path, expected: Collection[str]) -> pd.
     return frame
 
 
-def _split_lines(lines: list[str], separator: str) -> tuple[list[list[str]], list[int]]:
-    """Return the parsed rows, and the line number on which each ends."""
+def _locate_header(lines: list[str], expected: Collection[str], path: Path) -> _SplitLine:
+    """Return the header, split by the separator that makes the `expected` names its fields."""
+    splits = [split for separator in _SEPARATORS for split in _split_lines(lines, separator)]
+    splits.sort(key=lambda split: (split.line_number, -len(split.fields)))
+    rows = [split.fields for split in splits]
+    check_limit("columns", max(map(len, rows)), path)
+    try:
+        return splits[find_header(rows, expected, path)]
+    except InputError:
+        words = set(map(normalize_name, "".join(lines).replace('"', " ").split()))
+        if max(map(len, rows)) == 1 and words.intersection(map(normalize_name, expected)):
+            raise InputError(
+                f"{path} separates its fields by spaces. Save it with commas, semicolons or tabs."
+            ) from None
+        raise
+
+
+def _split_lines(lines: list[str], separator: str) -> list[_SplitLine]:
     reader = csv.reader(lines, delimiter=separator)
     previous_limit = csv.field_size_limit(max(csv.field_size_limit(), _BLOCK_BYTES))
     try:
-        rows, line_numbers = zip(*((row, reader.line_num) for row in reader), strict=True)
+        return [_SplitLine(fields, separator, reader.line_num) for fields in reader]
     finally:
         csv.field_size_limit(previous_limit)  # the limit applies to the whole process
-    return list(rows), list(line_numbers)
-
-
-def _score_split(rows: list[list[str]], expected: Collection[str]) -> tuple[int, int, int]:
-    """Return a sort key for a separator: expected names in the header, rows as wide as the header, and that width."""
-    names = rows[find_header(rows, expected)]
-    n_same_width = Counter(map(len, rows))[len(names)] if len(names) > 1 else 0
-    n_expected = len(set(map(normalize_name, expected)) & set(map(normalize_name, names)))
-    return n_expected, n_same_width, len(names)
 
 
 def _parse_csv(content: bytes, separator: str, width: int, first_line: int, path: Path) -> pd.DataFrame:
@@ -117,7 +124,7 @@ def _parse_csv(content: bytes, separator: str, width: int, first_line: int, path
         raise InputError(
             f"Line {lines[row.number - first_line]} of {path} has {row.actual_columns} "
             f"{'fields' if row.actual_columns > 1 else 'field'} where the header has {width}: {row.text[:80]!r}. "
-            f"Fix or remove that line; a file must contain one table."
+            f"The header is line {first_line - 1}. Fix or remove one of these lines; a file must contain one table."
         ) from None
     skipped = [row.number - first_line for row in invalid_rows]
     return table.to_pandas().set_axis(lines[: len(table) + len(skipped)].delete(skipped))

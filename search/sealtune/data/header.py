@@ -9,42 +9,32 @@ import pandas as pd
 from sealtune.errors import InputError
 from sealtune.settings import suggest_close_match
 from sealtune_objectives.inference.cells import normalize_name
-from sealtune_objectives.inference.parsing import parse_numbers
 
 HEADER_SEARCH_ROWS = 100
 
 
-def find_header(rows: Sequence[Sequence[object]], expected: Collection[str]) -> int:
-    """Return the index of the first row with the most `expected` names, among those over half the maximum width."""
+def find_header(rows: Sequence[Sequence[object]], expected: Collection[str], source: object) -> int:
+    """Return the index of the first row that holds the `expected` names: the target, or the model's columns.
+
+    If no row holds all of them, it is the first with the most, so that the caller can name the missing ones. A name
+    that is alone in its row is a title, if another row holds it too. Raise `InputError` if no row holds any.
+    """
     expected_names = set(map(normalize_name, expected))
-    names = [[normalize_name(cell) for cell in row if cell is not None and normalize_name(cell)] for row in rows]
-    max_width = max(map(len, names))
-    return max(
-        range(len(rows)),
-        key=lambda index: (len(names[index]) > max_width / 2, len(expected_names.intersection(names[index]))),
-    )
-
-
-def check_header(rows: Sequence[Sequence[object]], expected: Collection[str], source: object) -> None:
-    """Raise `InputError` if the header `rows[0]` has no `expected` name and resembles the data rows below it."""
-    names = set(map(normalize_name, rows[0]))
-    # In a row with decimal fractions, a cell that equals an expected name such as `1` is a coincidence.
-    has_fractions = any(re.fullmatch(r"-?\d*[.,]\d+", name) for name in names)
-    matched_names = names.intersection(map(normalize_name, expected))
+    row_names = [{normalize_name(cell) for cell in row if cell is not None} - {""} for row in rows]
+    matches = [(len(names & expected_names), len(names) > 1) for names in row_names]
+    header = matches.index(max(matches))
+    matched_names = row_names[header] & expected_names
+    # In a row with decimal fractions, a cell that equals an expected name such as `1` is data.
+    has_fractions = any(re.fullmatch(r"-?\d*[.,]\d+", name) for name in row_names[header])
     if any(not (has_fractions and name.isdigit()) for name in matched_names):
-        return
-    table = pd.DataFrame([dict(enumerate(row)) for row in rows if row], dtype=object).astype("str")
-    if len(table) < 2:
-        return
-    is_number = parse_numbers(table.iloc[0].str.strip(), ".").notna()
-    has_number_below = parse_numbers(table.iloc[1].str.strip(), ".").notna()
-    recurs = (table.iloc[1:] == table.iloc[0]).any() & (table.iloc[0] != "")
-    is_word_above_number = has_number_below & ~is_number
-    if (is_number | recurs).any() and not is_word_above_number.any():
-        raise InputError(
-            f"{source} has no header: its first row, {format_list(rows[0], 5)}, looks like data. Add a header row "
-            f"that includes {format_list(expected, 3)}."
-        )
+        return header
+
+    cells = {clean_column_name(cell) for row in rows for cell in row}
+    hint = suggest_close_match(next(iter(expected)), cells - matched_names)
+    raise InputError(
+        f"There is no column {format_list(expected, 3)} in {source}: the name differs, or the file has no header in "
+        f"its first {HEADER_SEARCH_ROWS} lines. Its columns begin with {format_list(max(rows, key=len))}.{hint}"
+    )
 
 
 def clean_column_name(name: object) -> str:

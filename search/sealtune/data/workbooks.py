@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from sealtune.data.header import HEADER_SEARCH_ROWS, assign_clean_names, check_header, find_header
+from sealtune.data.header import HEADER_SEARCH_ROWS, assign_clean_names, find_header
 from sealtune.data.limits import check_limit, check_shape
 from sealtune.errors import InputError
 
@@ -17,19 +17,22 @@ from sealtune.errors import InputError
 def read_workbook(
     content: bytes, path: Path, expected: Collection[str], is_used: Callable[[str], bool]
 ) -> pd.DataFrame:
-    """Read the first sheet whose header has the most `expected` names, down to its last non-empty row."""
+    """Read the first sheet that has a header with the `expected` names, down to its last non-empty row."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         check_limit("bytes of unpacked workbook", sum(part.file_size for part in archive.infolist()), path)
     sheets = list(_iter_sheets(content, data_only=True))
-    heads = [list(map(_trim_row, itertools.islice(sheet.values, HEADER_SEARCH_ROWS))) or [()] for sheet in sheets]
-    headers = [find_header(head, expected) for head in heads]
-    chosen = find_header([head[header] for head, header in zip(heads, headers, strict=True)], expected)
-    head = heads[chosen][headers[chosen] :]
-    first_row = headers[chosen] + 2
-    check_limit("columns", len(head[0]), path)
-    check_header(head, expected, path)
+    heads = {
+        (sheet_index, number): _trim_row(row)
+        for sheet_index, sheet in enumerate(sheets)
+        for number, row in enumerate(itertools.islice(sheet.values, HEADER_SEARCH_ROWS), start=1)
+    }
+    if not heads:
+        return pd.DataFrame()
+    chosen, header_row = list(heads)[find_header(list(heads.values()), expected, path)]
+    names, first_row = heads[chosen, header_row], header_row + 1
+    check_limit("columns", len(names), path)
 
-    area = {"min_row": first_row, "max_col": len(head[0]) or 1}
+    area = {"min_row": first_row, "max_col": len(names)}
     rows = {}
     valueless = set()
     for number, cells in enumerate(sheets[chosen].iter_rows(**area), first_row):
@@ -40,15 +43,15 @@ def read_workbook(
     if valueless:
         with_formulas = list(_iter_sheets(content, data_only=False))[chosen]
         for cell in itertools.chain.from_iterable(with_formulas.iter_rows(**area)):
-            if cell.data_type == "f" and (cell.row, cell.column) in valueless and is_used(head[0][cell.column - 1]):
+            if cell.data_type == "f" and (cell.row, cell.column) in valueless and is_used(names[cell.column - 1]):
                 raise InputError(
-                    f"Cell {cell.coordinate} of {path}, in column {head[0][cell.column - 1]!r}, is a formula without "
+                    f"Cell {cell.coordinate} of {path}, in column {names[cell.column - 1]!r}, is a formula without "
                     f"a stored value. Open the workbook in a spreadsheet program and save it, which computes it."
                 )
     numbers = pd.RangeIndex(first_row, max(rows, default=0) + 1, name="row")
-    check_shape(len(numbers), len(head[0]), path)
-    frame = pd.DataFrame(list(rows.values()), list(rows), range(len(head[0])), dtype=object)
-    return assign_clean_names(frame.reindex(numbers), head[0], path)
+    check_shape(len(numbers), len(names), path)
+    frame = pd.DataFrame(list(rows.values()), list(rows), range(len(names)), dtype=object)
+    return assign_clean_names(frame.reindex(numbers), names, path)
 
 
 def _iter_sheets(content: bytes, data_only: bool) -> Iterator[Any]:
