@@ -34,8 +34,8 @@ SUITE_VARIANTS: dict[str, Overrides] = {
 }
 GENERATED_VARIANTS: dict[str, Overrides] = {
     REFERENCE: {},
-    "No clipping of outliers": {"training.encoding._WINSORIZED_FRACTION": 0},
-    "No target encoding": {"training.encoding._MIN_RARE_LEVELS": 10**9},
+    "No clipping of outliers": {"datasets.encoding._WINSORIZED_FRACTION": 0},
+    "No target encoding": {"datasets.encoding._MIN_RARE_LEVELS": 10**9},
 }
 
 

@@ -15,8 +15,8 @@ from plain_training import Holdout, TrainingState
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.mlp.inputs import DeviceBasis, Rows, build_network_inputs
 from sealtune_objectives.mlp.learner import MlpLearner
-from sealtune_objectives.mlp.norms import NORM_GAIN
-from sealtune_objectives.mlp.optimizer import BETA1, BETA2, MUON_RATE, orthogonalize_matrices
+from sealtune_objectives.mlp.network import NORM_GAIN
+from sealtune_objectives.mlp.step import BETA1, BETA2, MUON_RATE, orthogonalize_matrices
 
 
 class SameNetwork:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_flatten
 
 from plain_network import ReferenceTrainer
 from sealtune_objectives.datasets.encoded_problem import (
@@ -17,11 +18,10 @@ from sealtune_objectives.inference.network import compute_mlp_logits
 from sealtune_objectives.learner import Job
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.mlp.batched_networks import BatchedNetworks
-from sealtune_objectives.mlp.compiling import GPU_OPTIONS, collect_tensors, compile_for_gpu, trace_step
-from sealtune_objectives.mlp.layout import unpack_parameters
-from sealtune_objectives.mlp.optimizer import orthogonalize_matrices
-from sealtune_objectives.mlp.step_check import StepMismatchError, check_step
-from sealtune_objectives.mlp.trainer import BatchedTrainer
+from sealtune_objectives.mlp.compiling import GPU_OPTIONS, compile_for_gpu, trace_step
+from sealtune_objectives.mlp.network import unpack_parameters
+from sealtune_objectives.mlp.step import collect_tensors, map_tensors, orthogonalize_matrices
+from sealtune_objectives.mlp.trainer import BatchedTrainer, StepMismatchError, check_step
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold
 from sealtune_objectives.training.config import TrainingConfig
@@ -54,7 +54,7 @@ def make_job(norm="batch", trial=0, fold=0, patience=5, **changes):
 
 
 def start_trainer(problem, plan, seed):
-    return BatchedTrainer(problem, Basis.fit(problem), plan, seed)
+    return BatchedTrainer(problem, Basis.fit(problem), max_cpu_slots=16, plan=plan, seed=seed)
 
 
 def get_initial_tensors(networks, job):
@@ -239,6 +239,15 @@ def test_the_step_as_compiled_for_a_gpu_agrees_with_the_eager_step():
     compiled, eager = (BatchedNetworks(problem, Basis.fit(problem), ExecutionPlan("cpu", 3), SEED) for _ in range(2))
     compiled.step = compile_for_gpu(compiled.bind_step(compiled.slots))  # Inductor also compiles for a CPU
     assert_same_training(compiled, eager, jobs)
+
+
+def test_map_tensors_reaches_every_tensor_of_the_step_and_keeps_the_structure():
+    problem = add_target_encodings(make_problem())
+    networks = BatchedNetworks(problem, Basis.fit(problem), ExecutionPlan("cpu", 3), SEED)
+    arguments = networks.bind_step(networks.slots).keywords
+    leaves, structure = tree_flatten(arguments)
+    assert list(map(id, collect_tensors(arguments))) == [id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    assert tree_flatten(map_tensors(torch.clone, arguments))[1] == structure
 
 
 class CountedError(BaseException):

@@ -5,7 +5,7 @@ import pytest
 
 from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.mlp.basis import Basis
-from sealtune_objectives.mlp.planning import plan_execution
+from sealtune_objectives.mlp.learner import plan_execution
 from sealtune_objectives.planning import (
     DeviceInfo,
     WorkloadEstimate,

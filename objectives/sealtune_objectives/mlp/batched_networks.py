@@ -2,33 +2,129 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from sealtune_objectives.datasets.encoded_problem import EncodedProblem, compute_logit_correction
+from sealtune_objectives.datasets.encoded_problem import EncodedProblem, compute_class_weights, compute_logit_correction
 from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.inference.network import Array, compute_mlp_logits
 from sealtune_objectives.learner import FoldModel, Job
-from sealtune_objectives.mlp import layout
 from sealtune_objectives.mlp.basis import Basis
-from sealtune_objectives.mlp.batches import Batches, Epoch
 from sealtune_objectives.mlp.compiling import capture_cuda_graph, compile_for_gpu
-from sealtune_objectives.mlp.export import export_weights
-from sealtune_objectives.mlp.inputs import DeviceBasis, DeviceTable, build_network_inputs
-from sealtune_objectives.mlp.layout import Tensors
-from sealtune_objectives.mlp.network import forward
-from sealtune_objectives.mlp.norms import AXES, Norm
-from sealtune_objectives.mlp.optimizer import ParameterRoles
-from sealtune_objectives.mlp.slots import Slots
-from sealtune_objectives.mlp.step import Constants, Hyperparameters, State, build_targets, train_step
+from sealtune_objectives.mlp.inputs import Batches, DeviceBasis, DeviceTable, Epoch, build_network_inputs
+from sealtune_objectives.mlp.network import (
+    AXES,
+    Network,
+    Norm,
+    Tensors,
+    export_weights,
+    forward,
+    get_vector_shapes,
+    initialize_parameters,
+    unpack_parameters,
+)
+from sealtune_objectives.mlp.step import (
+    Constants,
+    Hyperparameters,
+    Moments,
+    OptimizerSettings,
+    ParameterRoles,
+    State,
+    build_targets,
+    collect_tensors,
+    map_tensors,
+    train_step,
+)
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.training.curves import compute_validation_metrics, cross_entropy
 
 _AVERAGED_EPOCHS = 3
 _LOGIT_SCALES = (0.6, 0.68, 0.76, 0.84, 0.92, 1.0, 1.08)
+
+
+class ValidationSnapshot(NamedTuple):
+    network: Network
+    logit_scale: Tensor
+    logits: Tensor
+    """Validation logits multiplied by `logit_scale`, `[slot, output, row]`."""
+
+
+class Slots(NamedTuple):
+    state: State
+    hyperparameters: Hyperparameters
+    fold: Tensor
+    uses_norm: dict[str, Tensor]
+    logit_scale: Tensor
+    logits: Tensor
+    best: ValidationSnapshot
+
+    @classmethod
+    def allocate(cls, n_slots: int, problem: EncodedProblem, parameters: Tensors, device: torch.device) -> "Slots":
+        """Allocate zeroed tensors for `n_slots` slots. Only the shapes of `parameters` are used."""
+
+        def allocate_zeros(*shape: int) -> Tensor:
+            return torch.zeros(n_slots, *shape, device=device)
+
+        def allocate_parameters() -> Tensors:
+            return {name: allocate_zeros(*tensor.shape[1:]) for name, tensor in parameters.items()}
+
+        n_adam_tensors = len(get_vector_shapes(parameters, problem.n_outputs)) + 1
+        moments = Moments(allocate_parameters(), second=allocate_zeros(1, n_adam_tensors), steps=allocate_zeros(1, 1))
+        average = Network(allocate_parameters(), [allocate_zeros(width, 2) for width in problem.config.hidden])
+        state = State(allocate_parameters(), moments, average, loss_sum=allocate_zeros(1))
+        hyperparameters = Hyperparameters(
+            dropout=allocate_zeros(1, 1),
+            optimizer_settings=OptimizerSettings(*(allocate_zeros(1, 1) for _ in OptimizerSettings._fields)),
+            class_weights=allocate_zeros(problem.n_classes),
+            base_rates=allocate_zeros(problem.n_outputs, 1),
+        )
+        uses_norm = {name: allocate_zeros(1, 1).bool() for name in AXES}
+        logits = allocate_zeros(problem.n_outputs, max(len(fold.validation) for fold in problem.folds))
+        best = map_tensors(torch.clone, ValidationSnapshot(average, allocate_zeros(), logits))
+        return cls(state, hyperparameters, allocate_zeros().long(), uses_norm, allocate_zeros(), logits, best)
+
+    @property
+    def masked_norms(self) -> list[Norm]:
+        return [Norm(AXES[name], in_use=in_use) for name, in_use in self.uses_norm.items()]
+
+    def get_slice(self, start: int, stop: int) -> "Slots":
+        """Return a view of the slots in `range(start, stop)`."""
+        view: Slots = map_tensors(lambda tensor: tensor[start:stop], self)
+        return view
+
+    def move_to_front(self, slots: list[int]) -> None:
+        moves = [(target, source) for target, source in enumerate(slots) if target != source]
+        if moves:
+            targets, sources = torch.tensor(moves).T
+            for tensor in collect_tensors(self):
+                tensor.index_copy_(0, targets, tensor.index_select(0, sources))
+
+    def load(self, slot: int, job: Job, problem: EncodedProblem, parameters: Tensors, base_rates: Array) -> None:
+        """Initialize `slot` for `job`, resetting the training state of the previous job."""
+        for tensor in collect_tensors(self.state):
+            tensor[slot] = 0
+        for name, tensor in parameters.items():
+            self.state.parameters[name][slot] = tensor[0]
+        params, hyperparameters = job.params, self.hyperparameters
+        decay_name = "l2" if problem.config.decay_form == "l2" else "decoupled_decay"
+        settings = {**params, "l2": 0, "decoupled_decay": 0} | {decay_name: params["weight_decay"]}
+        for name, tensor in hyperparameters.optimizer_settings._asdict().items():
+            tensor[slot] = settings[name]
+        for name, tensor in self.uses_norm.items():
+            tensor[slot] = params["norm"] == name
+        self.fold[slot] = job.fold
+        hyperparameters.dropout[slot] = params["dropout"]
+        hyperparameters.class_weights[slot] = torch.from_numpy(compute_class_weights(problem, params["class_weight"]))
+        hyperparameters.base_rates[slot, :, 0] = torch.from_numpy(base_rates)
+
+    def save_best_state(self, slots: list[int]) -> None:
+        index = torch.tensor(slots, dtype=torch.int64, device=self.fold.device)
+        latest = ValidationSnapshot(self.state.average, self.logit_scale, self.logits)
+        for best, tensor in zip(collect_tensors(self.best), collect_tensors(latest), strict=True):
+            best.index_copy_(0, index, tensor.index_select(0, index))
 
 
 class BatchedNetworks:
@@ -68,9 +164,7 @@ class BatchedNetworks:
             self.step = capture_cuda_graph(self.step, rewind=self.batches.epoch.step.zero_)
 
     def initialize_parameters(self, job: Job) -> Tensors:
-        return layout.initialize_parameters(
-            self._basis, self.problem.config.hidden, self._base_rates[job.fold], job.seed
-        )
+        return initialize_parameters(self._basis, self.problem.config.hidden, self._base_rates[job.fold], job.seed)
 
     def load(self, slot: int, job: Job) -> None:
         self._all_slots.load(slot, job, self.problem, self.initialize_parameters(job), self._base_rates[job.fold])
@@ -114,7 +208,7 @@ class BatchedNetworks:
         Without the scaling, overconfidence would trigger early stopping while the ranking still improves.
         """
         slots, batches = self.slots, self.batches
-        parameters = layout.unpack_parameters(slots.state.average.parameters, self.problem.n_outputs)
+        parameters = unpack_parameters(slots.state.average.parameters, self.problem.n_outputs)
         rows = batches.validation_rows.index_select(0, self._get_group_folds(slots))
         chunks = []
         for chunk in rows.split(batches.validation_chunk, dim=1):
@@ -133,7 +227,7 @@ class BatchedNetworks:
     def export_best(self, slot: int, job: Job) -> tuple[FoldModel, Array]:
         """Return the slot's best model and its validation logits, both corrected for the class weights."""
         problem, head = self.problem, len(self.problem.config.hidden)
-        best = tree_map(lambda tensor: tensor[slot : slot + 1].cpu(), self.slots.best)
+        best = map_tensors(lambda tensor: tensor[slot : slot + 1].cpu(), self.slots.best)
         weights = export_weights(best.network, self._basis, problem.n_outputs, job.params["norm"])
         correction = compute_logit_correction(problem, job.params["class_weight"])
         weights[f"{head}.weight"] *= best.logit_scale.item()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_flatten, tree_leaves
 
+from sealtune_objectives.mlp.step import collect_tensors, map_tensors
 from sealtune_objectives.user_errors import get_first_line
 
 GPU_OPTIONS: dict[str, Any] = {
@@ -26,19 +26,13 @@ class CompilationError(Exception):
     """Triton or a compiler is missing or does not work, or the cache cannot be written."""
 
 
-def collect_tensors(arguments: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
-
-
 def trace_step(call: partial[None]) -> GraphModule:
     """Trace a call that has only keyword arguments. The graph takes its tensors, and all else becomes constant."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    leaves, structure = tree_flatten(call.keywords)
-
     def call_with_tensors(*tensors: Tensor) -> tuple[()]:
         remaining = iter(tensors)
-        call.func(**structure.unflatten([next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]))
+        call.func(**map_tensors(lambda _: next(remaining), call.keywords))
         return ()
 
     return make_fx(call_with_tensors, tracing_mode="fake")(*collect_tensors(call.keywords))
@@ -46,12 +40,12 @@ def trace_step(call: partial[None]) -> GraphModule:
 
 def compile_for_gpu(call: partial[None]) -> Callable[[], object]:
     """Compile `call` with Inductor. The result stays bound to the call's tensors, which only change in place."""
-    import torch._inductor
     from torch._dynamo.exc import ShortenTraceback  # the base class of backend failures, including a missing Triton
+    from torch._inductor import compile as compile_graph
 
     tensors = collect_tensors(call.keywords)
     try:
-        compiled: Any = torch._inductor.compile(trace_step(call), list(tensors), options=GPU_OPTIONS)
+        compiled: Any = compile_graph(trace_step(call), list(tensors), options=GPU_OPTIONS)
         compiled(*tensors)
     except (ShortenTraceback, OSError) as error:
         raise CompilationError(get_first_line(error) or type(error).__name__) from error

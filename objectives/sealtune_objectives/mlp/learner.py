@@ -1,18 +1,28 @@
-"""The built-in network as a learner."""
+"""The built-in network as a learner, and its choice of slot count, precision and compilation. It runs without torch."""
 
 from dataclasses import asdict
 from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 
 from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.learner import FoldModel, Params, Preflight, Preprocessing, Runner, Trainer, TrainerFactory
 from sealtune_objectives.mlp.basis import Basis
-from sealtune_objectives.mlp.planning import estimate_network_seconds, plan_execution
-from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
+from sealtune_objectives.planning import DeviceInfo, ExecutionPlan, choose_epochs_per_round
 from sealtune_objectives.problem import ArrayInputs, Inputs, Problem
 from sealtune_objectives.training.config import TrainingConfig
 
 DEFAULT_HIDDEN_SIZES = (96, 64)
+_TYPICAL_EPOCHS = 16
+# An uncompiled step on one core, per network: a fixed cost, a cost per activation and one per multiplication.
+_STEP_SECONDS, _ACTIVATION_SECONDS, _PRODUCT_SECONDS = 250e-6, 5e-9, 3e-11
+_MIN_SECONDS_FOR_COMPILING = 1000
+_MIN_CPU_SLOTS = 10
+_MIN_ACTIVATIONS_PER_STEP, _MAX_ACTIVATIONS_PER_STEP = 135_000, 1_000_000
+# With fewer networks per slot, slots are empty for too large a fraction of the study.
+_NETWORKS_PER_SLOT, _HOLDOUT_NETWORKS_PER_SLOT = 12, 6
+_MAX_CPU_SLOTS, _MAX_GPU_SLOTS = 16, 256
+_MIN_ACTIVATIONS_FOR_BFLOAT16 = 16_384  # on small products, converting costs as much as it saves
 
 
 def prepare_inputs(inputs: Inputs, problem: Problem, directory: Path) -> Preprocessing:
@@ -59,4 +69,57 @@ class MlpLearner:
 def _start_trainer(problem: EncodedProblem, basis: Basis, plan: ExecutionPlan, seed: int) -> Trainer:
     from sealtune_objectives.mlp.trainer import BatchedTrainer
 
-    return BatchedTrainer(problem, basis, plan, seed)
+    return BatchedTrainer(problem, basis, _MAX_CPU_SLOTS, plan, seed)
+
+
+def estimate_network_seconds(problem: EncodedProblem, basis: Basis) -> float:
+    """Estimate the time to train one network on one CPU core."""
+    return min(_TYPICAL_EPOCHS, problem.config.max_epochs) * _estimate_epoch_seconds(problem, basis)
+
+
+def plan_execution(
+    problem: EncodedProblem, basis: Basis, device: DeviceInfo, job_count: float, max_concurrent_jobs: int
+) -> ExecutionPlan:
+    seconds = job_count * estimate_network_seconds(problem, basis)
+    if device.device != "cpu":
+        slots = max(1, min(_count_gpu_slots(problem, basis, device), _MAX_GPU_SLOTS, max_concurrent_jobs))
+        compiled = device.can_compile and seconds > _MIN_SECONDS_FOR_COMPILING
+        return ExecutionPlan(device.device, slots, compiled, device.has_bfloat16)
+
+    activations = _count_activations(problem, basis) * problem.config.batch_size
+    target_slots = max(
+        int(job_count / (_NETWORKS_PER_SLOT if len(problem.folds) > 1 else _HOLDOUT_NETWORKS_PER_SLOT)),
+        _MIN_CPU_SLOTS,
+        _MIN_ACTIVATIONS_PER_STEP // activations,
+    )
+    slots = min(target_slots, max(_MAX_ACTIVATIONS_PER_STEP // activations, 2), _MAX_CPU_SLOTS, max_concurrent_jobs)
+    bfloat16 = device.has_bfloat16 and activations >= _MIN_ACTIVATIONS_FOR_BFLOAT16
+    return ExecutionPlan(
+        "cpu", slots, False, bfloat16, choose_epochs_per_round(slots * _estimate_epoch_seconds(problem, basis))
+    )
+
+
+def _count_gpu_slots(problem: EncodedProblem, basis: Basis, device: DeviceInfo) -> int:
+    rows = max(len(fold.train) + 8 * len(fold.validation) * problem.n_outputs for fold in problem.folds)
+    slot_bytes = 4 * (12 * _count_weights(problem, basis) + 12 * _count_activations(problem, basis) * 4096 + 2 * rows)
+    input_bytes = problem.features.nbytes
+    if problem.target_encodings:
+        input_bytes += problem.target_encodings.values.nbytes
+    return (device.memory_bytes // 2 - input_bytes) // slot_bytes
+
+
+def _estimate_epoch_seconds(problem: EncodedProblem, basis: Basis) -> float:
+    per_row = _ACTIVATION_SECONDS * _count_activations(problem, basis) + _PRODUCT_SECONDS * _count_weights(
+        problem, basis
+    )
+    return problem.steps_per_epoch * (_STEP_SECONDS + per_row * problem.config.batch_size)
+
+
+def _count_activations(problem: EncodedProblem, basis: Basis) -> int:
+    """Count activations per row. A basis function counts as a quarter, since it has no norm and no gradient."""
+    return sum(problem.config.hidden) + basis.scale.size // 4
+
+
+def _count_weights(problem: EncodedProblem, basis: Basis) -> int:
+    widths = (basis.n_inputs, *problem.config.hidden, problem.n_outputs)
+    return sum(n_in * n_out for n_in, n_out in pairwise(widths))
