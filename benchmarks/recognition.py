@@ -24,7 +24,7 @@ from sealtune.guard.fingerprint import TableFingerprint
 from sealtune.guard.history import History, build_index_entry, load_history
 from sealtune.guard.ledger import Ledger
 from sealtune.guard.matching import match_rows
-from sealtune.guard.matching.ranks import compute_ranks
+from sealtune.guard.ranks import compute_ranks
 from sealtune.guard.records import Partition, SplitRecord
 from sealtune.guard.sealing import seal_table
 from sealtune.settings import Settings

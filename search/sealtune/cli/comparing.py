@@ -1,15 +1,17 @@
 """Formats the output of `sealtune compare`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sealtune.cli.tables import View, build_table
-from sealtune.review.comparison import Comparison
+
+if TYPE_CHECKING:
+    from sealtune.review.comparison import Comparison
 
 _MAX_ROWS_PER_TOPIC = 20
 _MAX_VALUE_LENGTH = 40
 
 
-def build_comparison_view(comparison: Comparison) -> View:
+def build_comparison_view(comparison: "Comparison") -> View:
     measure = comparison.measure
     rows = []
     for entry in comparison.entries:
@@ -32,7 +34,7 @@ def build_comparison_view(comparison: Comparison) -> View:
     return comparison.as_dict(), parts
 
 
-def _build_differences_table(comparison: Comparison) -> Any:
+def _build_differences_table(comparison: "Comparison") -> Any:
     names = [entry.study_name for entry in comparison.entries]
     rows = []
     for topic, differences in comparison.differences.items():

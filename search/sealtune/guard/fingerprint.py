@@ -91,8 +91,8 @@ class TableFingerprint:
             ColumnGroup(columns=names, bits=sum(self.entropies[name] for name in names))
             for names in self._choose_groups()
         ]
-        affordable = [group for group in groups if len(group.columns) * len(self) <= _MAX_KEYS]
-        groups += [group.model_copy(update={"ranked": True}) for group in affordable[:_MAX_RANKED_GROUPS]]
+        groups_within_limit = [group for group in groups if len(group.columns) * len(self) <= _MAX_KEYS]
+        groups += [group.model_copy(update={"ranked": True}) for group in groups_within_limit[:_MAX_RANKED_GROUPS]]
         keys = np.empty((len(groups) + bool(self.id_column), len(self)), np.uint64)
         for index, group in enumerate(groups):
             keys[index] = self.hashed.hash_rows(group.columns, group.ranked)

@@ -5,6 +5,7 @@ Each matching method has a cheap filter here. The filters prefer false positives
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,10 +14,22 @@ from sealtune.data.table import Origin, Table
 from sealtune.errors import RefusedError
 from sealtune.guard.fingerprint import TableFingerprint
 from sealtune.guard.ledger import Ledger
-from sealtune.guard.matching import match_rows
-from sealtune.guard.matching.by_order import compute_run_keys, find_run_starts, find_subsequence, hash_label_sequence
-from sealtune.guard.matching.by_values import compute_sample_bound, find_rare_keys
-from sealtune.guard.matching.ranks import RankReader, compute_signatures
+from sealtune.guard.matching import (
+    RowMatching,
+    compute_run_keys,
+    compute_sample_bound,
+    find_rare_keys,
+    find_run_starts,
+    find_subsequence,
+    hash_label_sequence,
+    match_by_id,
+    match_by_position,
+    match_by_runs,
+    match_by_values,
+    match_subsequence,
+)
+from sealtune.guard.rank_matching import match_by_ranks
+from sealtune.guard.ranks import RankReader, compute_signatures
 from sealtune.guard.records import (
     IndexEntry,
     IndexEntryHeader,
@@ -44,6 +57,19 @@ _DISTANCE_BLOCKS = 32
 _LEADING_RUNS = 200
 _CANDIDATE_NATS = 6.0
 """The evidence at which a record becomes a candidate, in the unit of `SIGNIFICANCE_NATS`."""
+# The most reliable matcher comes first, because later ones only add matches.
+_MATCHERS = (
+    match_by_position,
+    match_by_values,
+    partial(match_by_values, ranked=True),
+    match_by_id,
+    partial(match_by_position, compare_columns=True),
+    match_by_ranks,
+    match_by_runs,
+    partial(match_by_values, allow_ambiguous=True),
+    partial(match_by_values, ranked=True, allow_ambiguous=True),
+    match_subsequence,
+)
 
 
 @dataclass
@@ -102,6 +128,18 @@ def load_history(table: TableFingerprint, ledger: Ledger) -> History:
             history.tests.append(EarlierTest(claim, np.ones(len(table), bool), len(table)))
     history.tests.sort(key=lambda test: test.claim.time)
     return history
+
+
+def match_rows(record: SplitRecord, table: TableFingerprint, known: Array, skipped: Array | bool = False) -> Array:
+    """Return each row's position in `record`, or -1 if it is absent or the record has a different prediction target.
+
+    `known` has the positions that are already known, and -1 elsewhere. Rows in the mask `skipped` are not matched.
+    """
+    matching = RowMatching(record, table, known.copy(), skipped)
+    for matcher in _MATCHERS:
+        if all(len(rows) for rows in matching.get_unmatched_rows()):
+            matcher(matching)
+    return matching.positions
 
 
 def trace_development_rows(study: StudyStore, development: pd.DataFrame, record: SplitRecord) -> Array:

@@ -15,7 +15,7 @@ from sealtune.guard.allocation import SealResult, allocate_partitions
 from sealtune.guard.fingerprint import TableFingerprint
 from sealtune.guard.history import build_index_entry, load_history
 from sealtune.guard.ledger import Ledger
-from sealtune.guard.matching.ranks import compute_ranks
+from sealtune.guard.ranks import compute_ranks
 from sealtune.guard.records import Partition, SplitRecord, is_sealed
 from sealtune.guard.sealed_table import SealedTable
 from sealtune.guard.sealed_tensors import store_sealed_tensors

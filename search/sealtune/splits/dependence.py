@@ -75,7 +75,7 @@ class DependenceCheck:
         names = [name for name in self.keys if get_column_kind(self.keys[name]) != "date"]
         named = [name for name in names if name == self.options.id or has_id_name(name) or _SUBJECT_NAME.search(name)]
         named = [name for name in named if name not in (*self.options.category, *self.unnamed_levels)]
-        suspects = []
+        candidate_columns = []
         for name in named + [name for name in _take_ends(names) if name not in named]:
             if name not in named and not _is_discrete(self.keys[name]):
                 continue
@@ -100,9 +100,9 @@ class DependenceCheck:
                 return str(name)
             is_panel = are_rows_similar and any(_is_period(paired[other]) for other in paired)
             ignored = [name, *attributes] if len(attributes) <= 2 else [name]
-            suspects.append((is_panel, similarity, name, ignored, rows, groups))
-        suspects.sort(key=lambda suspect: suspect[:2], reverse=True)
-        for is_panel, _, name, ignored, rows, groups in suspects[:_MAX_MEASURED_KEYS]:
+            candidate_columns.append((is_panel, similarity, name, ignored, rows, groups))
+        candidate_columns.sort(key=lambda candidate: candidate[:2], reverse=True)
+        for is_panel, _, name, ignored, rows, groups in candidate_columns[:_MAX_MEASURED_KEYS]:
             rows_per_group = max(_MAX_NEIGHBOR_ROWS // (groups.max() + 1), 20)
             sample = np.flatnonzero(number_occurrences(groups) < rows_per_group)[:_MAX_NEIGHBOR_ROWS]
             features = self.features.iloc[rows[sample]].drop(columns=ignored, errors="ignore")
@@ -115,7 +115,7 @@ class DependenceCheck:
         kinds = {name: get_column_kind(self.keys[name]) for name in self.keys}
         names = [name for name in kinds if kinds[name] != "category"]
         named = [name for name in names if kinds[name] == "date" or _TIME_NAME.search(name)]
-        suspects = []
+        candidate_columns = []
         for name in named + [name for name in _take_ends(names) if name not in named and not named_only]:
             column = self.keys[name]
             if name not in named:
@@ -135,9 +135,11 @@ class DependenceCheck:
             others = self._take_pairs(name, first, second).items() if kinds[name] == "date" else ()
             if any(_compute_similarity(cells) > _STRONG_SIMILARITY for _, cells in others):
                 return str(name)
-            suspects.append((similarity, name, rows))
-        suspects.sort(key=lambda suspect: -suspect[0])
-        return next((name for _, name, rows in suspects[:_MAX_MEASURED_KEYS] if self._leaks_in_order(rows)), None)
+            candidate_columns.append((similarity, name, rows))
+        candidate_columns.sort(key=lambda candidate: -candidate[0])
+        return next(
+            (name for _, name, rows in candidate_columns[:_MAX_MEASURED_KEYS] if self._leaks_in_order(rows)), None
+        )
 
     def _leaks_in_order(self, ordered_rows: Array) -> bool:
         """Return whether nearest neighbors owe their labels to being close in `ordered_rows`."""

@@ -103,11 +103,11 @@ class RankReader:
         """
         header = ranks.header
         cells = {index: recorded for index, recorded in enumerate(header.columns) if recorded.place >= 0}
-        found = {index: self._find(recorded.name) for index, recorded in cells.items()}
-        if all(column is None for column in found.values()) and header.table_width == len(self._table.columns):
+        aligned = {index: self._find(recorded.name) for index, recorded in cells.items()}
+        if all(column is None for column in aligned.values()) and header.table_width == len(self._table.columns):
             # No name matches, so align the columns by index.
-            found = {index: self._find(self._table.columns[recorded.place]) for index, recorded in cells.items()}
-        by_name = [(index, column) for index, column in found.items() if column is not None]
+            aligned = {index: self._find(self._table.columns[recorded.place]) for index, recorded in cells.items()}
+        by_name = [(index, column) for index, column in aligned.items() if column is not None]
         # Levels of similar size can be mismatched, and the last columns are those that imputation changes most.
         numeric = [pair for pair in by_name if cells[pair[0]].level_counts is None][:_MAX_NUMERIC_COLUMNS]
         moments = self._table.moments

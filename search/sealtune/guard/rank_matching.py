@@ -1,4 +1,4 @@
-"""Match rows in rank space: by the counts of equal points, or by unambiguous nearest neighbors."""
+"""Match a table's rows (`new`) to a record's (`old`) in rank space: by equal points, or by nearest neighbors."""
 
 import math
 from typing import Any
@@ -8,9 +8,8 @@ import pandas as pd
 import scipy
 
 from sealtune.guard.fingerprint import compute_entropy
-from sealtune.guard.matching.by_values import compute_sample_bound, find_rare_keys
-from sealtune.guard.matching.ranks import RankReader, compute_row_weights, compute_signatures
-from sealtune.guard.matching.row_matching import RowMatching, is_significant, match_equal_keys
+from sealtune.guard.matching import RowMatching, compute_sample_bound, find_rare_keys, is_significant, match_equal_keys
+from sealtune.guard.ranks import RankReader, compute_row_weights, compute_signatures
 from sealtune.splits.hashing import combine_hashes
 from sealtune_objectives.inference.network import Array
 
