@@ -15,8 +15,7 @@ import sealtune
 from sealtune.candidates.from_trial import load_candidate
 from sealtune.review.publishing import refresh_studies
 from sealtune.storage.workspace import Workspace, to_sqlite_uri
-from sealtune.tracking.store import Tracking
-from sealtune.tracking.uri import redact_secrets
+from sealtune.tracking.store import Tracking, redact_secrets
 from support import (
     QUICK,
     assert_stores_agree,

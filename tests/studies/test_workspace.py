@@ -18,7 +18,7 @@ from sealtune.lifecycle import delete
 from sealtune.storage import locks
 from sealtune.storage.trials import TrialStore
 from sealtune.storage.workspace import Workspace
-from sealtune.tracking import migration
+from sealtune.tracking import internals
 from support import create_client
 
 DATABASES = ("mlflow.db", ".sealtune/optuna.db")
@@ -117,7 +117,7 @@ def test_deletion_frees_space_first_and_writes_nothing_to_an_intact_ledger(study
     assert [claim.result for claim in ledger.Ledger().list_claims()] == [result]
 
 
-def test_migration_keeps_a_concurrent_commit_and_locks_its_second_pass(monkeypatch):
+def test_migration_keeps_earlier_commits_and_blocks_concurrent_ones(monkeypatch):
     def execute(path, statement):
         with closing(sqlite3.connect(path, timeout=0)) as connection, connection:
             return connection.execute(statement).fetchall()
@@ -130,11 +130,11 @@ def test_migration_keeps_a_concurrent_commit_and_locks_its_second_pass(monkeypat
             errors.append(str(error))
 
     errors = []
-    execute("mlflow.db", "CREATE TABLE notes (text)")
+    execute("mlflow.db", "CREATE TABLE notes AS SELECT 'earlier' AS text")
     execute("mlflow.db", "CREATE TABLE alembic_version AS SELECT 'old' AS version_num")
-    monkeypatch.setattr(migration, "list_older_revisions", lambda: {"old"})
-    monkeypatch.setattr(migration, "_upgrade_schema", upgrade_schema)
-    migration.migrate_if_older(Workspace())
+    monkeypatch.setattr(internals, "list_older_revisions", lambda: {"old"})
+    monkeypatch.setattr(internals, "_upgrade_schema", upgrade_schema)
+    internals.migrate_if_older(Workspace())
     assert errors == ["database is locked"]
-    assert execute("mlflow.db", "SELECT * FROM notes, alembic_version") == [("concurrent", "new")]
-    assert execute("mlflow.db.old.backup", "SELECT * FROM notes, alembic_version") == [("concurrent", "old")]
+    assert execute("mlflow.db", "SELECT * FROM notes, alembic_version") == [("earlier", "new")]
+    assert execute("mlflow.db.old.backup", "SELECT * FROM notes, alembic_version") == [("earlier", "old")]

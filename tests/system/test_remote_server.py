@@ -11,7 +11,8 @@ import pytest
 from mlflow.utils import rest_utils
 
 import sealtune
-from sealtune.registry import lock
+from sealtune.registry import registered_model
+from sealtune.registry.registered_model import lock_promotion
 from sealtune.tracking.trial_runs import NOTE_TAG
 from support import QUICK, create_client, find_runs, make_customer_frame, run_mlflow_server
 
@@ -28,7 +29,7 @@ def address(tmp_path_factory):
 @pytest.fixture
 def client(address, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
-    monkeypatch.setattr(lock, "_LEASE_SECONDS", LEASE_SECONDS)
+    monkeypatch.setattr(registered_model, "_LEASE_SECONDS", LEASE_SECONDS)
     return create_client(address)
 
 
@@ -39,7 +40,7 @@ def model_name(client, request):
 
 def test_lock_serializes_read_modify_write(client, model_name):
     def increment_counter(_):
-        with lock.lock_promotion(client, model_name) as check_held:
+        with lock_promotion(client, model_name) as check_held:
             count = int(client.get_registered_model(model_name).tags.get("count", 0))
             check_held()
             client.set_registered_model_tag(model_name, "count", count + 1)
@@ -50,11 +51,11 @@ def test_lock_serializes_read_modify_write(client, model_name):
 
 
 def test_live_holder_outlasts_its_lease_whatever_the_clients_clock(client, model_name, monkeypatch, caplog):
-    monkeypatch.setattr(lock, "_MAX_WAIT_SECONDS", 2 * LEASE_SECONDS)
+    monkeypatch.setattr(registered_model, "_MAX_WAIT_SECONDS", 2 * LEASE_SECONDS)
     get_time = time.time
-    with lock.lock_promotion(client, model_name) as check_held:
+    with lock_promotion(client, model_name) as check_held:
         monkeypatch.setattr(time, "time", lambda: get_time() + 3600)
-        with pytest.raises(sealtune.TrackingError, match="still locked"), lock.lock_promotion(client, model_name):
+        with pytest.raises(sealtune.TrackingError, match="still locked"), lock_promotion(client, model_name):
             pass
         check_held()
     assert "Waiting for another promotion" in caplog.text
@@ -62,19 +63,19 @@ def test_live_holder_outlasts_its_lease_whatever_the_clients_clock(client, model
 
 def test_lock_of_a_killed_holder_expires(client, model_name):
     script = (
-        "import mlflow, os, sys; from sealtune.registry.lock import lock_promotion\n"
+        "import mlflow, os, sys; from sealtune.registry.registered_model import lock_promotion\n"
         "with lock_promotion(mlflow.MlflowClient(), sys.argv[1]): os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", script, model_name], check=True)
     assert client.get_registered_model(model_name).tags
-    with lock.lock_promotion(client, model_name) as check_held:
+    with lock_promotion(client, model_name) as check_held:
         check_held()
     assert not client.get_registered_model(model_name).tags
 
 
 def test_stalled_holder_detects_that_its_lease_was_lost(client, model_name, monkeypatch):
-    monkeypatch.setattr(lock._Lock, "renew_until", lambda *_: None)
-    with lock.lock_promotion(client, model_name) as check_stalled, lock.lock_promotion(client, model_name):  # noqa: SIM117
+    monkeypatch.setattr(registered_model._Lock, "renew_until", lambda *_: None)
+    with lock_promotion(client, model_name) as check_stalled, lock_promotion(client, model_name):  # noqa: SIM117
         with pytest.raises(sealtune.TrackingError, match="expired"):
             check_stalled()
 
@@ -87,7 +88,7 @@ def test_requests_repeated_after_lost_responses_do_not_block(client, model_name,
         return send_request(*arguments, **options)
 
     monkeypatch.setattr(rest_utils, "http_request", send_twice)
-    with lock.lock_promotion(client, model_name) as check_held:
+    with lock_promotion(client, model_name) as check_held:
         check_held()
     assert "Waiting" not in caplog.text
     assert not client.get_registered_model(model_name).tags

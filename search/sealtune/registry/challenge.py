@@ -1,34 +1,151 @@
 """Compares a challenger with the champion, paired, on development rows that neither prediction was trained on."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import safetensors.numpy
 
 from sealtune.candidates.candidate import Candidate
 from sealtune.candidates.from_trial import sort_trials
-from sealtune.guard.history import trace_development_rows
-from sealtune.guard.records import Partition
-from sealtune.registry.evidence import Evidence, fetch_evidence
-from sealtune.registry.recency import describe_newer_data, has_older_data
+from sealtune.guard.history import match_by_row_id, trace_development_rows
+from sealtune.guard.ledger import Ledger
+from sealtune.guard.records import Partition, SplitRecord
+from sealtune.guard.status import load_split_record
 from sealtune.review.comparison import MIN_POSITIVES, find_row_indices, has_same_classes
 from sealtune.review.measures import Measure, get_measure
-from sealtune.storage.selection import format_select_command
+from sealtune.splits.splitter import convert_to_times
+from sealtune.storage.selection import Rule, format_select_command
 from sealtune.storage.study_store import StudyStore
-from sealtune.tracking.models import TEST_TAG, download_model, read_model
+from sealtune.storage.upgrades import load_model_files
+from sealtune.tracking.models import DIGEST_TAG, download_model, read_model
+from sealtune.tracking.runs import PARENT_RUN_TAG, TEST_TAG, StudyRuns
 from sealtune.tracking.store import Tracking
 from sealtune_objectives.inference.model import Model
-from sealtune_objectives.inference.network import Array
-from sealtune_objectives.inference.predictor import Predictor
+from sealtune_objectives.inference.network import Array, Weights
+from sealtune_objectives.inference.predictor import Predictor, read_files
 from sealtune_objectives.scoring.metrics import count_positives
 from sealtune_objectives.scoring.predictions import Predictions
+
+_RULE_TAG = "sealtune.rule"
+_SPLIT_TAG = "sealtune.split"
+"""The name of the complete record in the ledger. Without this tag, the uploaded record is the complete one."""
+_DIRECTORY, _RECORD_FILE, _PREDICTIONS_FILE = "validation", "split.safetensors", "predictions.safetensors"
+_FOLD_MODEL_DIRECTORY = "fold_model"
+_MATERIAL_FRACTION = 0.05
+_MIN_NEWER_ROWS = 50
+
+
+@dataclass(frozen=True)
+class ValidationArtifacts:
+    """What a later challenger is compared with: a version's rule, rows and out-of-fold predictions.
+
+    They belong to the study's run, because a model may be distributed. They hold no label of a held-out row.
+    """
+
+    record: SplitRecord
+    row_ids: Array
+    """The ids of the validation rows."""
+    predicted: Array
+    logits: Array
+    rule: Rule
+    is_in_ledger: bool
+    """Whether this machine's ledger has the version's split."""
+    fold_model: Model | None
+    """The last fold model of a refit, which would have an advantage over a challenger's fold models."""
 
 
 @dataclass(frozen=True)
 class PromotionDecision:
     is_promoted: bool
     reason: str
+
+
+def log_validation_artifacts(runs: StudyRuns, candidate: Candidate) -> dict[str, str]:
+    """Log the candidate's validation artifacts, and return the version tags that refer to it."""
+    rows, predictions = candidate.rows, candidate.predictions
+    record = load_split_record(runs.study)
+    arrays: Weights = {
+        "row_ids": match_by_row_id(record, rows.row_ids[rows.validation_indices]).astype(np.uint64),
+        "predicted": predictions.predicted.astype(np.uint8),
+        "logits": np.ascontiguousarray(predictions.logits),
+    }
+    with tempfile.TemporaryDirectory() as temp_directory, runs.tracking.translate_artifact_errors():
+        (Path(temp_directory) / _RECORD_FILE).write_bytes(_redact_record(record).to_bytes())
+        (Path(temp_directory) / _PREDICTIONS_FILE).write_bytes(safetensors.numpy.save(arrays, {"format": "3"}))
+        if candidate.is_refit:
+            (model_directory := Path(temp_directory) / _FOLD_MODEL_DIRECTORY).mkdir()
+            fold_model = replace(candidate.fold_model.select_fold(len(rows.folds) - 1), code={})
+            for name, content in fold_model.to_files().items():
+                (model_directory / name).write_bytes(content)
+        runs.tracking.client.log_artifacts(runs.parent_id, temp_directory, f"{_DIRECTORY}/{candidate.model.digest}")
+    rule = candidate.selection.rule
+    return {
+        PARENT_RUN_TAG: runs.parent_id,
+        "rule": rule.describe(),
+        _RULE_TAG: rule.model_dump_json(exclude_none=True),
+        _SPLIT_TAG: runs.study.manifest.split,
+    }
+
+
+def _fetch_validation_artifacts(tracking: Tracking, version: Any, class_count: int) -> ValidationArtifacts | None:
+    run_id = version.tags.get(PARENT_RUN_TAG)
+    directory = f"{_DIRECTORY}/{version.tags.get(DIGEST_TAG)}"
+    if not run_id or len(tracking.client.list_artifacts(run_id, directory)) < 2:
+        return None
+    with tempfile.TemporaryDirectory() as temp_directory:
+        local_directory = Path(tracking.client.download_artifacts(run_id, directory, temp_directory))
+        record = SplitRecord.from_bytes((local_directory / _RECORD_FILE).read_bytes())
+        arrays = safetensors.numpy.load((local_directory / _PREDICTIONS_FILE).read_bytes())
+        model_directory = local_directory / _FOLD_MODEL_DIRECTORY
+        fold_model = load_model_files(read_files(model_directory)) if model_directory.exists() else None
+    rule = get_recorded_rule(version)
+    if rule is None:
+        arrays, threshold = upgrade_validation_artifacts(tracking.client, version, arrays, class_count)
+        rule = Rule(threshold=threshold)
+    row_ids = arrays["row_ids"]
+    ledger = Ledger(read_only=True)
+    # The complete record traces changed rows better. The ledger has it if it made the split or imported its test.
+    if is_in_ledger := (split := version.tags.get(_SPLIT_TAG)) and ledger.has_split(split):
+        record = ledger.read_split(split)
+        row_ids = record.row_ids[row_ids]
+    return ValidationArtifacts(record, row_ids, arrays["predicted"], arrays["logits"], rule, is_in_ledger, fold_model)
+
+
+def get_recorded_rule(version: Any) -> Rule | None:
+    return Rule.model_validate_json(version.tags[_RULE_TAG]) if _RULE_TAG in version.tags else None
+
+
+def _redact_record(record: SplitRecord) -> SplitRecord:
+    """Return `record` with class 0 for every held-out row, and with positions as row ids, since an id hashes a label.
+
+    The hashes of the held-out rows' features remain, so that the champion is never scored on its own sealed rows.
+    """
+    classes = record.classes.copy()
+    classes[record.sides != Partition.DEVELOPMENT] = 0
+    return replace(record, classes=classes, row_ids=np.arange(len(classes), dtype=np.uint64))
+
+
+def upgrade_validation_artifacts(
+    client: Any, version: Any, arrays: Weights, class_count: int
+) -> tuple[Weights, float | None]:
+    """Return `arrays` with logits, and the threshold of the version's rule. Format 1 stored neither.
+
+    A threshold that differs from the trial's becomes a fixed-threshold rule. The logits are zeros, because the measures
+    of that rule and of the default rule read only the predicted classes.
+    """
+    arrays = {"logits": np.zeros((len(arrays["predicted"]), class_count), np.float32)} | arrays
+    trial_threshold = client.get_run(version.run_id).data.metrics.get("threshold") if version.run_id else None
+    if trial_threshold is None:
+        return arrays, None
+    threshold = float(version.tags["threshold"])
+    if np.isclose(threshold, trial_threshold, rtol=1e-9, atol=0):
+        return arrays, None
+    return arrays, float(f"{threshold:.12g}")  # removes the rounding error of the logit conversion
 
 
 def compare_with_champion(
@@ -42,15 +159,15 @@ def compare_with_champion(
 
 
 def _compare_models(tracking: Tracking, study: StudyStore, challenger: Candidate, champion: Any) -> PromotionDecision:
-    evidence = fetch_evidence(tracking, champion, len(study.manifest.classes))
-    if evidence is None:
+    artifacts = _fetch_validation_artifacts(tracking, champion, len(study.manifest.classes))
+    if artifacts is None:
         raise ValueError("MLflow has no record of the rows that the champion was trained on.")
-    if (model := evidence.fold_model) is None:
+    if (model := artifacts.fold_model) is None:
         with download_model(tracking, champion.source.removeprefix("models:/")) as directory:
             model = read_model(directory)
     if not has_same_classes(model.schema.classes, study.manifest.classes):
         raise ValueError(f"the champion predicts {[label['text'] for label in model.schema.classes]}, in that order.")
-    rule = evidence.rule
+    rule = artifacts.rule
     challenger_rule = challenger.selection.rule
     if not rule.matches(challenger_rule):
         # `select` without arguments resets to the best trial, so any other trial must be named.
@@ -64,19 +181,19 @@ def _compare_models(tracking: Tracking, study: StudyStore, challenger: Candidate
         )
 
     development = study.load_development_frame()
-    positions = trace_development_rows(study, development, evidence.record)
-    if evidence.record.header.target != study.manifest.settings.target and (positions < 0).all():
-        raise ValueError(f"the champion predicts another target, {evidence.record.header.target!r}.")
-    if has_older_data(study, development, evidence):
+    positions = trace_development_rows(study, development, artifacts.record)
+    if artifacts.record.header.target != study.manifest.settings.target and (positions < 0).all():
+        raise ValueError(f"the champion predicts another target, {artifacts.record.header.target!r}.")
+    if _has_older_data(study, development, artifacts):
         # Its validation rows would favor it: they precede any drift, and lie in the champion's least trained folds.
         time_column = study.manifest.settings.time
         reason = f"Its data is older, by {time_column!r}, than that of the champion, version {champion.version}."
         return PromotionDecision(False, reason)
-    is_new = (positions < 0) | (evidence.record.sides[positions] != Partition.DEVELOPMENT)
+    is_new = (positions < 0) | (artifacts.record.sides[positions] != Partition.DEVELOPMENT)
     # The champion's test rows may be scored only after its test has spent them.
     is_scorable = positions < 0 if champion.tags.get(TEST_TAG) == "untested" else is_new
     champion_predictions = _predict_with_champion(
-        study.load_model_input, challenger, model, evidence, positions, is_scorable
+        study.load_model_input, challenger, model, artifacts, positions, is_scorable
     )
     shared_indices = np.flatnonzero(champion_predictions.predicted >= 0)
     challenger_predictions = challenger.predictions.take(shared_indices)
@@ -84,7 +201,7 @@ def _compare_models(tracking: Tracking, study: StudyStore, challenger: Candidate
         get_measure(rule, challenger.metrics.f1_name),
         challenger_predictions,
         champion_predictions.take(shared_indices),
-        describe_newer_data(study, development, evidence, positions),
+        _describe_newer_data(study, development, artifacts, positions),
         champion.version,
     )
 
@@ -117,16 +234,16 @@ def _predict_with_champion(
     load_inputs: Callable[[Array], Any],
     challenger: Candidate,
     model: Model,
-    evidence: Evidence,
+    artifacts: ValidationArtifacts,
     positions: Array,
     is_scorable: Array,
 ) -> Predictions:
     """Predict the challenger's validation rows. The class is -1 where there is no out-of-sample prediction."""
     rows = challenger.rows
     indices = rows.validation_indices
-    evidence_indices = find_row_indices(evidence.row_ids, evidence.record, positions[indices])
-    predicted = np.where(evidence_indices >= 0, evidence.predicted.astype(int)[evidence_indices], -1)
-    logits = evidence.logits[evidence_indices]
+    artifact_indices = find_row_indices(artifacts.row_ids, artifacts.record, positions[indices])
+    predicted = np.where(artifact_indices >= 0, artifacts.predicted.astype(int)[artifact_indices], -1)
+    logits = artifacts.logits[artifact_indices]
     # A single fold model predicts each new row, as for the challenger, because the mean over folds would have an
     # advantage. Folds are aligned from the last one, since later folds of a time split have more training rows.
     champion_folds = np.array(model.validation_folds)
@@ -136,3 +253,43 @@ def _predict_with_champion(
         logits[mask] = Predictor(model.select_fold(fold)).predict_logits(load_inputs(indices[mask]))
         predicted[mask] = model.decision_rule.predict_classes(logits[mask])
     return replace(challenger.predictions, logits=logits, predicted=predicted)
+
+
+def _has_older_data(study: StudyStore, development: pd.DataFrame, artifacts: ValidationArtifacts) -> bool:
+    """Return whether the study's table ends before the champion's, by a material fraction of its time span."""
+    time_column, champion_end = study.manifest.settings.time, artifacts.record.header.last_time
+    end = load_split_record(study).header.last_time
+    if not time_column or end is None or champion_end is None:
+        return False
+    start = convert_to_times(development[time_column]).min()
+    return bool(champion_end - end > _MATERIAL_FRACTION * (end - start))
+
+
+def _describe_newer_data(
+    study: StudyStore, development: pd.DataFrame, artifacts: ValidationArtifacts, positions: Array
+) -> str:
+    """Return a clause about the study's newer rows, or an empty string if their amount is not material.
+
+    `positions` has the index of each development row in the champion's record, or -1.
+    """
+    record, time_column = artifacts.record, study.manifest.settings.time
+    is_shared = (positions >= 0) & (record.sides[positions] == Partition.DEVELOPMENT)
+    if time_column and record.header.last_time is not None:
+        times = convert_to_times(development[time_column])
+        # The record has only the time of its last row. Its held-out rows are later than its development rows.
+        is_later = ((positions >= 0) | (times > record.header.last_time)) & (
+            times > times[is_shared].max(initial=-np.inf)
+        )
+        row_count = int(is_later.sum())
+        clause = f"has {row_count:,} development rows that are later than the champion's"
+    else:
+        # Without times, only a table that has grown is known to be newer: a shifted window may have moved either way.
+        champion_count = int((record.sides == Partition.DEVELOPMENT).sum())
+        # Another ledger splits the table anew, which moves some of the champion's rows into the study's test set.
+        resealed_count = 0 if artifacts.is_in_ledger else study.manifest.rows["test"]
+        if champion_count - is_shared.sum() > _MATERIAL_FRACTION * champion_count + resealed_count:
+            return ""
+        train_indices = np.unique(np.concatenate([fold.train for fold in study.rows.folds]))
+        row_count = min(int((~is_shared[train_indices]).sum()), len(positions) - champion_count)
+        clause = f"was trained on {row_count:,} rows that were added to the champion's"
+    return clause if row_count >= max(_MATERIAL_FRACTION * len(positions), _MIN_NEWER_ROWS) else ""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sealtune.candidates.from_trial import load_candidate
 from sealtune.candidates.originals import load_originals
@@ -13,11 +13,9 @@ from sealtune.candidates.reproduction import get_verified_model
 from sealtune.errors import InputError, SealtuneError
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.workspace import Workspace
+from sealtune.tracking.store import Tracking
 from sealtune_objectives.inference.model import Model, Schema
 from sealtune_objectives.inference.predictor import Predictor
-
-if TYPE_CHECKING:
-    from sealtune.tracking.store import Tracking
 
 
 def resolve_model(workspace: Workspace, reference: str) -> tuple[Schema, Callable[[Any], Any]]:
@@ -29,7 +27,6 @@ def resolve_model(workspace: Workspace, reference: str) -> tuple[Schema, Callabl
     if not reference.startswith("models:/"):
         return resolve_study_model(StudyStore.open_existing(workspace, reference))
     from sealtune.tracking.models import load_pyfunc
-    from sealtune.tracking.store import Tracking
 
     with _download_version(Tracking(workspace), reference) as (model, _, directory):
         return model.schema, get_parallel_predict(load_pyfunc(directory).unwrap_python_model().predictor, model)
@@ -43,7 +40,6 @@ def resolve_study_model(study: StudyStore) -> tuple[Schema, Callable[[Any], Any]
 
 def load_registered_originals(workspace: Workspace, uri: str) -> list[Any]:
     from sealtune.tracking.originals import download_originals
-    from sealtune.tracking.store import Tracking
 
     tracking = Tracking(workspace)
     with (
@@ -54,7 +50,7 @@ def load_registered_originals(workspace: Workspace, uri: str) -> list[Any]:
 
 
 @contextmanager
-def _download_version(tracking: "Tracking", reference: str) -> Iterator[tuple[Model, str, Path]]:
+def _download_version(tracking: Tracking, reference: str) -> Iterator[tuple[Model, str, Path]]:
     """Yield a registered model with a verified digest, the id of its logged model, and the directory of its files."""
     from sealtune.registry.registered_model import RegisteredModel
     from sealtune.tracking.models import DIGEST_TAG, download_model, read_model

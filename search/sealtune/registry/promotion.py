@@ -9,8 +9,12 @@ from pydantic import BaseModel, Field
 
 from sealtune.candidates.candidate import Candidate
 from sealtune.errors import InputError, PromotionDeclinedError
-from sealtune.registry.challenge import PromotionDecision, compare_with_champion
-from sealtune.registry.evidence import get_recorded_rule, log_evidence
+from sealtune.registry.challenge import (
+    PromotionDecision,
+    compare_with_champion,
+    get_recorded_rule,
+    log_validation_artifacts,
+)
 from sealtune.registry.registered_model import CHALLENGER, RegisteredModel
 from sealtune.review.publishing import (
     attach_test_to_version,
@@ -21,12 +25,11 @@ from sealtune.review.publishing import (
 from sealtune.review.summary import Summary, format_value
 from sealtune.storage.claims import Claim
 from sealtune.storage.manifest import Manifest
-from sealtune.tracking.leaderboard import escape_markdown
-from sealtune.tracking.models import DIGEST_TAG, TEST_TAG, get_library_versions, tag_model_versions
-from sealtune.tracking.overview import CHAMPION
-from sealtune.tracking.runs import StudyRuns
+from sealtune.tracking.models import DIGEST_TAG, get_library_versions, tag_model_versions
+from sealtune.tracking.runs import CHAMPION, TEST_TAG, StudyRuns
 from sealtune.tracking.store import Tracking
 from sealtune.tracking.trial_runs import MAX_TAG_LENGTH
+from sealtune.tracking.ui import escape_markdown
 
 
 class Promotion(BaseModel):
@@ -160,7 +163,7 @@ def _register_version(
         lines = [f"{key.capitalize()}: {escape_markdown(value)}" for key, value in card.items() if key != "val_f1"]
         description = "\n\n".join([describe_test(claim), *lines])[:MAX_TAG_LENGTH]
         tags = build_test_tags(claim) | {key: value[:MAX_TAG_LENGTH] for key, value in card.items()}
-        tags |= {DIGEST_TAG: digest} | log_evidence(runs, candidate)
+        tags |= {DIGEST_TAG: digest} | log_validation_artifacts(runs, candidate)
         source = f"models:/{model.model_id}"
         created = client.create_model_version(
             registered.name, source, model.source_run_id, tags, description=description, model_id=model.model_id
@@ -172,7 +175,7 @@ def _register_version(
         if claim:
             attach_test_to_version(runs.tracking, version, claim)
         if get_recorded_rule(version) != candidate.selection.rule:  # two rules can give the same threshold and digest
-            for key, value in log_evidence(runs, candidate).items():
+            for key, value in log_validation_artifacts(runs, candidate).items():
                 client.set_model_version_tag(registered.name, str(number), key, value)
     tag_model_versions(runs.tracking, model)
     return number

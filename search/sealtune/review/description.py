@@ -6,7 +6,7 @@ from typing import Any
 import tomli_w
 
 from sealtune.storage.study_store import StudyStore
-from sealtune.tracking.uri import redact_secrets
+from sealtune.tracking.store import redact_secrets
 from sealtune.tuning.default_spaces import build_search_space
 from sealtune.tuning.search_space import SearchSpace
 

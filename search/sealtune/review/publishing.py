@@ -22,26 +22,22 @@ from sealtune.storage.io import translate_storage_errors
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trial_metrics import TrialMetrics
 from sealtune.storage.workspace import Workspace
-from sealtune.tracking.leaderboard import SHARED_METRIC, build_run_url, escape_markdown
 from sealtune.tracking.models import (
     DIGEST_TAG,
-    TEST_TAG,
     download_model,
     load_pyfunc,
     log_model,
     log_model_metrics,
     read_model,
 )
-from sealtune.tracking.overview import update_overview
-from sealtune.tracking.runs import SOURCE_RUN_TAG, StudyRuns, open_tracking
+from sealtune.tracking.runs import SOURCE_RUN_TAG, TEST_TAG, StudyRuns, open_tracking, update_overview
 from sealtune.tracking.store import Tracking, fetch_all_pages
-from sealtune.tracking.trial_runs import MAX_TAG_LENGTH, NOTE_TAG, to_metric_key
+from sealtune.tracking.trial_runs import MAX_TAG_LENGTH, NAME_TAG, NOTE_TAG, to_mlflow_key
+from sealtune.tracking.ui import SHARED_METRIC, build_run_url, escape_markdown
 from sealtune_objectives.inference.model import Model
 from sealtune_objectives.scoring.predictions import Metrics
 
 _SCORE_NAMES = {"f1", "precision", "recall", "roc_auc", "average_precision", "positives"}
-_PAGE_FORMAT = "3"
-"""Part of the published digest, so that the pages of an earlier release are published again."""
 _TEST_PREFIX = "Test: "
 _PUBLISHED_TAG = "sealtune.published"
 """Holds the digest of the published summary. It is written last, so it marks a complete publication."""
@@ -160,8 +156,8 @@ def _log_candidate_run(runs: StudyRuns, candidate: Candidate) -> str | None:
         url = build_run_url(runs.experiment_id, trial_run_id)
         tags[NOTE_TAG] += f" [Trial {candidate.trial.number}]({url}) has training curves."
         tags[SOURCE_RUN_TAG] = trial_run_id
-    name, digest = _format_name(candidate), candidate.model.digest
-    return runs.log_auxiliary_run("selection", digest, name, candidate.params, metrics, tags)
+    tags[NAME_TAG] = _format_name(candidate)
+    return runs.log_auxiliary_run("selection", candidate.model.digest, candidate.params, metrics, tags)
 
 
 def _read_logged_model(runs: StudyRuns, logged: LoggedModel, candidate: Candidate) -> Model:
@@ -209,7 +205,7 @@ def _publish_summary(runs: StudyRuns, summary: Summary) -> None:
     for baseline in summary.baselines:
         threshold = {} if baseline.threshold is None else {"threshold": baseline.threshold}
         scores = _get_validation_scores(baseline.metrics) | threshold
-        runs.log_auxiliary_run("baseline", baseline.name, f"baseline: {baseline.name}", {}, scores)
+        runs.log_auxiliary_run("baseline", baseline.name, {}, scores, {NAME_TAG: f"baseline: {baseline.name}"})
     runs.annotate_parent(_build_note_tag(summary.build_sentences()), _get_parent_metrics(summary))
     update_overview(runs.tracking, runs.parent_id)
     runs.attach_to_parent(build_study_files(summary.study) | {"report.html": render_report(summary)})
@@ -256,7 +252,7 @@ def _get_test_metrics(claim: Claim | None) -> dict[str, float]:
     if claim is None or claim.result is None:
         return {}
     custom_metrics = {
-        f"test/{to_metric_key(name)}": value for name, value in claim.result.metrics.items() if value is not None
+        f"test/{to_mlflow_key(name)}": value for name, value in claim.result.metrics.items() if value is not None
     }
     later_look = {"test_later_look": 1.0} if claim.result.later_look else {}
     return {f"test_{name}": value for name, value in _get_scores(claim.result).items()} | custom_metrics | later_look
@@ -264,4 +260,4 @@ def _get_test_metrics(claim: Claim | None) -> dict[str, float]:
 
 def _compute_digest(summary: Summary) -> str:
     sentences = [*summary.build_sentences(), *(claim.describe() for claim in summary.test_status.history)]
-    return hashlib.sha256("\n".join([_PAGE_FORMAT, *sentences]).encode()).hexdigest()[:16]
+    return hashlib.sha256("\n".join(sentences).encode()).hexdigest()[:16]

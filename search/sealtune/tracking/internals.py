@@ -1,8 +1,14 @@
-"""Contains every use of MLflow's private API. CI tests it against the oldest and the newest supported MLflow."""
+"""Every use of MLflow's private API, and the creation, relocation and migration of a workspace's `mlflow.db`.
 
+CI tests this module against the oldest and the newest supported MLflow.
+"""
+
+import logging
 import os
 import sqlite3
-import uuid
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import cache, partial
@@ -11,13 +17,21 @@ from typing import Any, cast
 
 import mlflow
 import mlflow.environment_variables
-from mlflow.entities import Experiment
 from sqlalchemy import NullPool, StaticPool, create_engine
-from sqlalchemy.dialects.sqlite import insert
-from sqlalchemy.exc import CompileError, IntegrityError
 
-from sealtune.storage.library_scope import MLFLOW_DEFAULTS, is_in_library_scope
-from sealtune.tracking.trial_runs import TrialRun
+from sealtune.errors import TrackingError
+from sealtune.storage.library_scope import MLFLOW_DEFAULTS, get_default_environment, is_in_library_scope
+from sealtune.storage.workspace import Workspace, to_sqlite_uri
+
+_logger = logging.getLogger(__name__)
+ARTIFACT_ROOT_TAG = "sealtune.artifact_root"
+_PATH_COLUMN_BY_TABLE = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "logged_models": "artifact_location",
+    "model_versions": "storage_location",
+    "experiment_tags": "value",
+}
 
 
 @cache
@@ -32,32 +46,16 @@ def install_scoped_defaults() -> None:
             variable.get = partial(get_value, name, variable.get)
 
 
-def insert_runs(
-    client: Any, experiment: Experiment, runs: list[TrialRun], existing_ids: list[str | None]
-) -> list[str] | None:
-    """Write to SQLite the rows that `send_run` would, in one transaction and a tenth of the time. Return the run ids.
-
-    Returns None, and writes nothing, if the rows do not fit the schema of the installed MLflow.
-    """
-    ids = [run_id or uuid.uuid4().hex for run_id in existing_ids]
-    try:
-        _insert_runs(client._tracking_client.store, experiment, runs, ids)
-    except (CompileError, IntegrityError):
-        return None
-    return ids
-
-
-def create_database(uri: str, artifact_root: str) -> None:
-    """Create the database and close it, so that it can be renamed. A client would keep it open."""
+def create_database(uri: str) -> None:
+    """Create the database and close it, so that it can be renamed."""
     from mlflow.store.db.utils import _initialize_tables
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     # The tables are built in memory, because MLflow's migrations would flush a file hundreds of times.
     with closing(sqlite3.connect(":memory:")) as in_memory:
         _initialize_tables(create_engine("sqlite://", creator=lambda: in_memory, poolclass=StaticPool))
         with create_engine(uri, poolclass=NullPool).connect() as on_disk:
             in_memory.backup(cast(sqlite3.Connection, on_disk.connection.driver_connection))
-    SqlAlchemyStore(uri, artifact_root).engine.dispose()
+    dispose_connections(mlflow.MlflowClient(uri, uri))  # the first client adds the default experiment
 
 
 def dispose_connections(client: Any) -> None:
@@ -66,11 +64,20 @@ def dispose_connections(client: Any) -> None:
         service.store.engine.dispose()
 
 
-def clear_artifact_cache() -> None:
-    """Clear MLflow's cache of artifact locations, which is stale after a workspace has moved."""
+def update_artifact_paths(database: Path, artifact_root: str) -> None:
+    """Rewrite the stored artifact paths if the workspace was moved. They are absolute, and no API changes them."""
     from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
-    _artifact_repos_cache.clear()
+    _artifact_repos_cache.clear()  # another process may have rewritten the paths since they were cached
+    with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+        query = "SELECT DISTINCT value FROM experiment_tags WHERE key = ? AND value != ?"
+        for (old_root,) in connection.execute(query, (ARTIFACT_ROOT_TAG, artifact_root)).fetchall():
+            for table, column in _PATH_COLUMN_BY_TABLE.items():
+                connection.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                    {"old": old_root, "new": artifact_root},
+                )
 
 
 def delete_artifacts(location: str, tracking_uri: str, path: str | None = None) -> None:
@@ -88,50 +95,41 @@ def list_older_revisions() -> set[str]:
     return {script.revision for script in ScriptDirectory(str(directory)).walk_revisions() if not script.is_head}
 
 
-def _insert_runs(store: Any, experiment: Experiment, runs: list[TrialRun], ids: list[str]) -> None:
-    from mlflow.store.tracking.dbmodels import models
-    from mlflow.utils.uri import append_to_uri_path
+def migrate_if_older(workspace: Workspace) -> None:
+    """Migrate `mlflow.db` to the installed schema. MLflow would reject it, or migrate it without a lock or a backup.
 
-    statements = (
-        _build_upsert(models.SqlRun, ["name", "status", "end_time"]),
-        _build_upsert(models.SqlTag, ["value"]),
-        insert(models.SqlParam).on_conflict_do_nothing(),
-        insert(models.SqlMetric).on_conflict_do_nothing(),
-        _build_upsert(models.SqlLatestMetric, ["value", "timestamp", "step", "is_nan"], increasing_column="step"),
-    )
-    rows: tuple[list[dict[str, Any]], ...] = tuple([] for _ in statements)
-    infos, tags, params, history, latest = rows
-    for run_id, run in zip(ids, runs, strict=True):
-        infos.append(
-            {
-                "run_uuid": run_id,
-                "experiment_id": int(experiment.experiment_id),
-                "artifact_uri": append_to_uri_path(experiment.artifact_location, run_id, "artifacts"),
-                "name": run.name,
-                "status": run.status,
-                "start_time": run.start_time,
-                "end_time": run.end_time,
-                "user_id": "unknown",
-            }
-        )
-        tags += [{"run_uuid": run_id, "key": key, "value": value} for key, value in run.tags.items()]
-        params += [{"run_uuid": run_id, "key": key, "value": value} for key, value in run.params.items()]
-        latest_by_key: dict[str, dict[str, Any]] = {}
-        for point in run.points:
-            is_nan, value = store.sanitize_metric_value(point.value)
-            history.append(point._asdict() | {"run_uuid": run_id, "value": value, "is_nan": is_nan})
-            if point.key not in latest_by_key or latest_by_key[point.key]["step"] < point.step:
-                latest_by_key[point.key] = history[-1]
-        latest += latest_by_key.values()
-    with store.engine.begin() as connection:
-        for statement, values in zip(statements, rows, strict=True):
-            if values:  # a learner may have no params
-                connection.execute(statement, values)
+    A copy is migrated and written back in one transaction, so the database is unchanged if the process is killed.
+    """
+    database = workspace.mlflow_database
+    if _read_revision(database) not in list_older_revisions():
+        return
+    with workspace.lock(database.name), closing(sqlite3.connect(database, timeout=60)) as connection:
+        if (revision := _read_revision(database)) not in list_older_revisions():  # another process migrated it
+            return
+        backup = database.with_name(f"{database.name}.{revision}.backup")
+        _logger.warning("Migrating %s to the installed MLflow version. The backup is %s.", database, backup)
+        # Other MLflow clients do not take the workspace's lock. This one is held until the connection is closed.
+        connection.executescript("PRAGMA locking_mode=EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
+        with tempfile.TemporaryDirectory(dir=workspace.private_directory) as temp_directory:
+            temp_path = Path(temp_directory) / database.name
+            for path in (backup, temp_path):
+                with closing(sqlite3.connect(path)) as copy:
+                    connection.backup(copy)
+            _upgrade_schema(temp_path, database)
+            with closing(sqlite3.connect(temp_path)) as migrated:
+                migrated.backup(connection)
 
 
-def _build_upsert(model: Any, updated_columns: list[str], increasing_column: str | None = None) -> Any:
-    table = model.__table__
-    statement = insert(table)
-    condition = statement.excluded[increasing_column] >= table.c[increasing_column] if increasing_column else None
-    updates = {name: statement.excluded[name] for name in updated_columns}
-    return statement.on_conflict_do_update(index_elements=table.primary_key.columns, set_=updates, where=condition)
+def _upgrade_schema(temp_path: Path, database: Path) -> None:
+    # Without -P, a file such as `secrets.py` in the current directory would replace the standard library's module.
+    command = [sys.executable, "-P", "-m", "mlflow", "db", "upgrade", to_sqlite_uri(temp_path)]
+    process = subprocess.run(command, capture_output=True, text=True, env=get_default_environment() | os.environ)
+    if process.returncode:
+        raise TrackingError(f"MLflow cannot migrate {database}, which is unchanged:\n{process.stderr[-1000:]}")
+
+
+def _read_revision(database: Path) -> str | None:
+    with closing(sqlite3.connect(database, timeout=60)) as connection:
+        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'").fetchone():
+            return None
+        return next((str(row[0]) for row in connection.execute("SELECT version_num FROM alembic_version")), None)

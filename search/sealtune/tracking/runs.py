@@ -1,27 +1,45 @@
-"""Manages a study's MLflow runs: one parent, and one child per trial. Logging is idempotent."""
+"""A study's MLflow experiment: its parent run, one child run per trial, and its description. Logging is idempotent."""
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 from mlflow.entities import Dataset, DatasetInput, Experiment, InputTag, Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
 from optuna.trial import FrozenTrial
 
 from sealtune.errors import TrackingError
 from sealtune.storage.library_scope import enter_library_scope
 from sealtune.storage.study_store import StudyStore
-from sealtune.tracking.leaderboard import build_leaderboard_view, get_view_key
-from sealtune.tracking.store import Tracking, check_not_deleted, fetch_all_pages
-from sealtune.tracking.trial_runs import MAX_TAG_LENGTH, RunningTrial, TrialRun, send_run, to_milliseconds
-from sealtune.tracking.trial_writer import TRIAL_TAG, TrialRunWriter
-from sealtune.tracking.uri import get_external_uri, redact_secrets
+from sealtune.tracking.store import Tracking, check_not_deleted, fetch_all_pages, get_external_uri, redact_secrets
+from sealtune.tracking.trial_runs import (
+    MAX_PARAM_LENGTH,
+    MAX_TAG_LENGTH,
+    NOTE_TAG,
+    TRIAL_TAG,
+    MetricPoint,
+    RunningTrial,
+    TrialRun,
+    TrialRunWriter,
+    format_params,
+    send_run,
+    to_milliseconds,
+    to_mlflow_key,
+)
+from sealtune.tracking.ui import build_leaderboard_view, build_run_url, escape_markdown
 
-STUDY_TAG, KIND_TAG = "sealtune.study_id", "sealtune.kind"
-_WINNER_TAG, _KEY_TAG = "sealtune.winner", "sealtune.key"
+STUDY_TAG, KIND_TAG, TEST_TAG = "sealtune.study_id", "sealtune.kind", "sealtune.test"
 SOURCE_RUN_TAG = "sealtune.source_run"
 """On the run of a selection, the id of its trial's run."""
+CHAMPION = "champion"
+PARENT_RUN_TAG = "sealtune.evidence_run"
+"""On a model version, the id of its study's parent run."""
+DELETED_TAG = "sealtune.deleted"
+"""On a parent run, marks that its study was deleted."""
+_WINNER_TAG, _KEY_TAG = "sealtune.winner", "sealtune.key"
 _WINNER_PREFIX = "★ "
-_MAX_PARAM_LENGTH = 6000
 
 
 class StudyRuns:
@@ -30,13 +48,13 @@ class StudyRuns:
         self._client = tracking.client
         self.study = study
         experiment, runs = find_runs(tracking, study)
-        self._experiment = experiment or tracking.get_or_create_experiment(study.name)
-        check_not_deleted(self._experiment)
-        self.experiment_id = str(self._experiment.experiment_id)
+        experiment = experiment or tracking.get_or_create_experiment(study.name)
+        check_not_deleted(experiment)
+        self.experiment_id = str(experiment.experiment_id)
         self._study_tags = {STUDY_TAG: study.manifest.id, "sealtune.data_digest": study.manifest.data_digest}
         # Runs that the user deleted stay deleted.
         self._deleted_run_ids = {run.info.run_id for run in runs if run.info.lifecycle_stage != "active"}
-        self._trial_writer = TrialRunWriter(tracking, self._experiment, runs)
+        self._trial_writer = TrialRunWriter(tracking, experiment, runs)
         self._winner_run_ids = [run.info.run_id for run in runs if _WINNER_TAG in run.data.tags]
         self._auxiliary_runs = {run.data.tags[_KEY_TAG]: run for run in runs if _KEY_TAG in run.data.tags}
         self.parent: Run = (
@@ -47,22 +65,15 @@ class StudyRuns:
 
     @property
     def needs_description(self) -> bool:
-        view = self._experiment.tags.get(get_view_key(self.study.manifest.id), "")
-        is_outdated = "`sealtune.kind` = 'trial'" in view  # earlier releases hid the runs of selections
-        return (
-            "features" not in self.parent.data.params or is_outdated
-        ) and self.parent_id not in self._deleted_run_ids
+        return "features" not in self.parent.data.params and self.parent_id not in self._deleted_run_ids
 
     def log_trials(self, trials: list[FrozenTrial], running_trials: Mapping[int, RunningTrial]) -> None:
         """Log stored trials. `running_trials` holds what was reported while they ran."""
-        runs = {}
         for trial in trials:
             if (number := trial.number) not in self._trial_writer.final_numbers:
                 curves = self.study.trials.load_outputs(number).curves
-                runs[number] = TrialRun.from_trial(
-                    trial, curves, self._build_trial_tags(number), running_trials.get(number)
-                )
-        self._trial_writer.write_runs(runs)
+                run = TrialRun.from_trial(trial, curves, self._build_trial_tags(number), running_trials.get(number))
+                self._trial_writer.write_runs({number: run})
 
     def log_running_trials(self, trials: list[RunningTrial]) -> None:
         self._trial_writer.write_runs(
@@ -78,22 +89,17 @@ class StudyRuns:
         return None if run_id in self._deleted_run_ids else run_id
 
     def log_auxiliary_run(
-        self,
-        kind: str,
-        key: str,
-        name: str,
-        params: dict[str, Any],
-        metrics: dict[str, float],
-        tags: dict[str, str] | None = None,
+        self, kind: str, key: str, params: dict[str, Any], metrics: dict[str, float], tags: dict[str, str]
     ) -> str | None:
         """Log a child run that is not a trial, once per `key`. Return its id, or None if the user deleted it."""
         existing = self._auxiliary_runs.get(key)
         run_id = existing.info.run_id if existing else None
         if existing is None or (existing.info.status == "RUNNING" and run_id not in self._deleted_run_ids):
-            run = TrialRun.from_metrics(
-                name, self._build_child_tags(kind) | {_KEY_TAG: key} | (tags or {}), params, metrics
-            )
-            run_id = send_run(self._client, self._experiment, run, run_id)
+            now = to_milliseconds(None)
+            run_tags = self._build_child_tags(kind) | {_KEY_TAG: key} | tags
+            points = [MetricPoint(name, value, now, 0) for name, value in metrics.items()]
+            run = TrialRun("FINISHED", now, now, run_tags, format_params(params), points)
+            run_id = send_run(self._client, self.experiment_id, run, run_id)
             self._auxiliary_runs[key] = self._client.get_run(run_id)
         return None if run_id in self._deleted_run_ids else run_id
 
@@ -163,10 +169,11 @@ class StudyRuns:
         """Log the parent's params and dataset. This writes no artifact, so it works if the artifact store fails."""
         manifest = self.study.manifest
         if not manifest.guard_only:
-            view = build_leaderboard_view(manifest.id, searched_names, to_milliseconds(manifest.created))
+            param_keys = [to_mlflow_key(name) for name in searched_names]
+            view = build_leaderboard_view(manifest.id, param_keys, to_milliseconds(manifest.created))
             self._client.set_experiment_tag(self.experiment_id, *view)
         self._client.log_inputs(self.parent_id, [self.build_dataset_input()])
-        values = {name: text[:_MAX_PARAM_LENGTH] for name, text in study_params.items()}
+        values = {name: text[:MAX_PARAM_LENGTH] for name, text in study_params.items()}
         params = [Param(name, text) for name, text in values.items() if name not in self.parent.data.params]
         self._client.log_batch(self.parent_id, params=params, synchronous=True)
 
@@ -200,3 +207,65 @@ def open_tracking(study: StudyStore) -> Tracking:
             if server in ("", tracking.display_uri) or find_runs(tracking, study)[1]:
                 return tracking
     raise TrackingError(f"Study {study.name!r} is tracked at {server}. Set MLFLOW_TRACKING_URI to that store.")
+
+
+def update_overview(tracking: Tracking, parent_id: str) -> None:
+    """Rewrite the study's paragraph of the experiment's description. Paragraphs that users wrote are kept.
+
+    It is derived from MLflow alone, so a promotion or a rollback can update the study of the previous champion too.
+    """
+    client = tracking.client
+    parent = client.get_run(parent_id)
+    experiment = client.get_experiment(parent.info.experiment_id)
+    if experiment.lifecycle_stage != "active":
+        return
+    note = experiment.tags.get(NOTE_TAG, "")
+    paragraphs = [paragraph for paragraph in note.split("\n\n") if paragraph and parent_id not in paragraph]
+    if parent.info.lifecycle_stage == "active":
+        paragraphs.insert(0, _describe_study(client, parent))
+    if (new_note := "\n\n".join(paragraphs)[:MAX_TAG_LENGTH]) != note:
+        client.set_experiment_tag(experiment.experiment_id, NOTE_TAG, new_note)
+
+
+def _find_champions(client: Any, parent_id: str) -> list[Any]:
+    """Return the study's versions that have the champion alias, latest first. A search returns no aliases."""
+    versions = fetch_all_pages(client.search_model_versions, f"tags.`{PARENT_RUN_TAG}` = '{parent_id}'")
+    names = {version.name for version in versions}
+    numbers = {name: client.get_registered_model(name).aliases.get(CHAMPION) for name in names}
+    champions = [version for version in versions if str(numbers[version.name]) == str(version.version)]
+    return sorted(champions, key=lambda version: -version.creation_timestamp)
+
+
+def _describe_study(client: Any, parent: Run) -> str:
+    """Return one line that starts with plain text, because the list of experiments shows its start unrendered."""
+    experiment_id, parent_id = parent.info.experiment_id, parent.info.run_id
+    if DELETED_TAG in parent.data.tags:
+        status = "This study was deleted, but its registered models were kept."
+        return f"{status} [Its run]({build_run_url(experiment_id, parent_id)})"
+    champions = _find_champions(client, parent_id)
+    parts = [_describe_champion(client, experiment_id, version) for version in champions[:1]]
+    parts = parts or ["No model of this study has the champion alias at present"]
+    parts += map(_link_version, champions[1:5])
+    parts.append(f"[The study's verdict]({build_run_url(experiment_id, parent_id)})")
+    parts.append(f"[Its report]({build_run_url(experiment_id, parent_id, '/artifacts/report.html')})")
+    return " · ".join(parts)
+
+
+def _describe_champion(client: Any, experiment_id: str, version: Any) -> str:
+    tags, test = version.tags, "is untested"
+    if "test_f1" in tags:
+        f1_name = "macro F1" if tags["test_summary"].startswith("macro") else "F1"
+        later_look = ", a later look" if tags[TEST_TAG] != "tested" else ""
+        test = f"has test {f1_name} {float(tags['test_f1']):.3f}{later_look}"
+    threshold = "" if tags["threshold"].startswith("offsets") else f" at threshold {float(tags['threshold']):.3g}"
+    text = f"The champion{threshold} {test}: {_link_version(version)}"
+    with suppress(MlflowException):  # the run may have been deleted permanently
+        if version.run_id:
+            trial_run_id = client.get_run(version.run_id).data.tags.get(SOURCE_RUN_TAG, version.run_id)
+            text += f" · [Its trial]({build_run_url(experiment_id, trial_run_id)})"
+    return text
+
+
+def _link_version(version: Any) -> str:
+    url = f"#/models/{quote(version.name, safe='')}/versions/{version.version}"
+    return f"[{escape_markdown(version.name)} v{version.version}]({url})"

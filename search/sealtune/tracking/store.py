@@ -1,55 +1,59 @@
-"""The connection to MLflow. It uses only `MlflowClient`, so the user's active run is never affected."""
+"""The connection to MLflow: its URI, its client and its errors. Importing this module does not import MLflow.
 
+Only `MlflowClient` is used, so the user's active run is never affected.
+"""
+
+import os
+import re
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
-from functools import partial
-from typing import Any
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
-import mlflow
-from mlflow.entities import Experiment
-from mlflow.exceptions import MlflowException
 from sqlalchemy import NullPool, create_engine
 from sqlalchemy.exc import SQLAlchemyError
 
 from sealtune.errors import InputError, TrackingError
 from sealtune.storage.library_scope import enter_library_scope
 from sealtune.storage.workspace import Workspace, to_directory_name
-from sealtune.tracking import internals
-from sealtune.tracking.migration import migrate_if_older
-from sealtune.tracking.uri import get_external_uri, redact_secrets
+
+if TYPE_CHECKING:
+    from mlflow.entities import Experiment
 
 _CONNECT_TIMEOUT_SECONDS = 5
 _MAX_CAUSE_LENGTH = 1000
-_ROOT_TAG = "sealtune.artifact_root"
-_EXPERIMENT_KIND_TAGS = {"mlflow.experimentKind": "custom_model_development"}
-_PATH_COLUMN_BY_TABLE = {
-    "experiments": "artifact_location",
-    "runs": "artifact_uri",
-    "logged_models": "artifact_location",
-    "model_versions": "storage_location",
-    "experiment_tags": "value",
-}
+# A user name is kept only if a password follows. With no password, or an empty or placeholder one, it is a token.
+_USER_INFO = re.compile(r"(://(?!/)(?:[^/\s:@]*:(?!@|x-oauth-basic@|x@))?)\S*@")
+_SECRET_PARAMETER = re.compile(
+    r"((?:password|passwd|pwd|token|secret|key|sig|signature|credential|auth)s?=)[^&;\s]*", re.I
+)
+_SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "DATABRICKS_TOKEN", "AWS_SECRET_ACCESS_KEY")
+_MIN_SECRET_LENGTH = 6  # a shorter value would match inside ordinary words
 
 
 class Tracking:
     def __init__(self, workspace: Workspace) -> None:
+        import mlflow
+
+        from sealtune.tracking import internals
+
         internals.install_scoped_defaults()
-        external_uri = get_external_uri(workspace)
-        self._artifact_root = (workspace.root / "mlruns").as_uri()
-        self.display_uri = redact_secrets(external_uri or str(workspace.mlflow_database))
-        self.is_workspace_store = external_uri is None
-        """Whether the store is the workspace's own database."""
-        create = partial(internals.create_database, artifact_root=self._artifact_root)
-        is_new = self.is_workspace_store and not workspace.mlflow_database.exists()
+        external_uri, database = get_external_uri(workspace), workspace.mlflow_database
+        self.display_uri = redact_secrets(external_uri or str(database))
+        self._artifact_root = None if external_uri else (workspace.root / "mlruns").as_uri()
+        self._experiment_tags = {"mlflow.experimentKind": "custom_model_development"}
+        is_new = not (external_uri or database.exists())
         with self.translate_errors():
-            self.uri = external_uri or workspace.ensure_database(workspace.mlflow_database, create)
-            if self.is_workspace_store:
-                migrate_if_older(workspace)
-                self._update_artifact_paths(workspace)
-            self._check_connection()
+            self.uri = external_uri or workspace.ensure_database(database, internals.create_database)
+            if self._artifact_root:
+                self._experiment_tags[internals.ARTIFACT_ROOT_TAG] = self._artifact_root
+                internals.migrate_if_older(workspace)
+                internals.update_artifact_paths(database, self._artifact_root)
+            _check_connection(self.uri, mlflow.MlflowClient)
             self.client: Any = mlflow.MlflowClient(self.uri)
             if is_new:
                 internals.dispose_connections(self.client)
@@ -57,6 +61,8 @@ class Tracking:
     @contextmanager
     def translate_errors(self) -> Iterator[None]:
         """Run MLflow calls with sealtune's defaults, and convert their errors to `TrackingError`."""
+        from mlflow.exceptions import MlflowException
+
         try:
             with enter_library_scope():
                 yield
@@ -76,14 +82,13 @@ class Tracking:
                 f"{_format_cause(error)}\nFix that error, then run the same command again."
             ) from None
 
-    def get_or_create_experiment(self, name: str, extra_tags: dict[str, str] | None = None) -> Experiment:
+    def get_or_create_experiment(self, name: str, extra_tags: dict[str, str] | None = None) -> "Experiment":
         """Return the experiment named `name`, creating it if necessary. The result may be a deleted experiment."""
         if self.client.get_experiment_by_name(name) is None:
-            location = f"{self._artifact_root}/{to_directory_name(name)}" if self.is_workspace_store else None
-            tags = _EXPERIMENT_KIND_TAGS | (extra_tags or {}) | ({_ROOT_TAG: self._artifact_root} if location else {})
+            location = self._artifact_root and f"{self._artifact_root}/{to_directory_name(name)}"
             try:
-                self.client.create_experiment(name, location, tags)
-            except MlflowException:
+                self.client.create_experiment(name, location, self._experiment_tags | (extra_tags or {}))
+            except Exception:
                 if self.client.get_experiment_by_name(name) is None:  # otherwise another process created it
                     raise
         experiment: Experiment = self.client.get_experiment_by_name(name)
@@ -93,51 +98,53 @@ class Tracking:
         if experiment := self.client.get_experiment_by_name(name):
             check_not_deleted(experiment)
 
-    def _check_connection(self) -> None:
-        """Raise if a remote store does not respond within the timeout. MLflow itself would retry for minutes."""
 
-        future: Future[None] = Future()
-
-        @enter_library_scope()
-        def connect() -> None:
-            try:
-                if self.uri.startswith("http"):
-                    mlflow.MlflowClient(self.uri).search_experiments(max_results=1)
-                elif self.uri.startswith(("postgresql", "mysql", "mssql")):
-                    create_engine(self.uri, poolclass=NullPool).connect().close()
-                future.set_result(None)
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=connect, daemon=True).start()
-        try:
-            future.result(_CONNECT_TIMEOUT_SECONDS)
-        except TimeoutError:
-            raise TimeoutError(f"no response within {_CONNECT_TIMEOUT_SECONDS} seconds") from None
-
-    def _update_artifact_paths(self, workspace: Workspace) -> None:
-        """Rewrite the stored artifact paths if the workspace was moved.
-
-        MLflow stores absolute paths and has no API to change them.
-        """
-        internals.clear_artifact_cache()  # another process may have rewritten the paths since they were cached
-        with closing(sqlite3.connect(workspace.mlflow_database, timeout=60)) as database, database:
-            query = "SELECT DISTINCT value FROM experiment_tags WHERE key = ? AND value != ?"
-            for (old_root,) in database.execute(query, (_ROOT_TAG, self._artifact_root)).fetchall():
-                for table, column in _PATH_COLUMN_BY_TABLE.items():
-                    database.execute(
-                        f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                        f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
-                        {"old": old_root, "new": self._artifact_root},
-                    )
+def get_external_uri(workspace: Workspace) -> str | None:
+    """Return `MLFLOW_TRACKING_URI`, or None if it is unset or refers to the workspace's own database."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    if uri.startswith("sqlite:///"):
+        database = Path(unquote(uri.removeprefix("sqlite:///")))
+        if database.resolve() == workspace.mlflow_database.resolve():
+            return None
+    return uri or None
 
 
-def check_not_deleted(experiment: Experiment) -> None:
+def redact_secrets(text: str) -> str:
+    """Mask passwords and tokens in `text`, both inside URIs and where it quotes one of `_SECRET_VARIABLES`."""
+    for name in _SECRET_VARIABLES:
+        if len(secret := os.environ.get(name, "").strip()) >= _MIN_SECRET_LENGTH:
+            text = text.replace(secret, "***")
+    return _SECRET_PARAMETER.sub(r"\1***", _USER_INFO.sub(r"\1***@", text))
+
+
+def check_not_deleted(experiment: "Experiment") -> None:
     if experiment.lifecycle_stage != "active":
         raise InputError(
             f"The MLflow experiment {experiment.name!r} was deleted, but its name is still reserved. Restore it with "
             f"`mlflow experiments restore --experiment-id {experiment.experiment_id}`, or tune with another `name`."
         )
+
+
+def _check_connection(uri: str, create_client: Callable[[str], Any]) -> None:
+    """Raise if a remote store does not respond within the timeout. MLflow itself would retry for minutes."""
+    future: Future[None] = Future()
+
+    @enter_library_scope()
+    def connect() -> None:
+        try:
+            if uri.startswith("http"):
+                create_client(uri).search_experiments(max_results=1)
+            elif uri.startswith(("postgresql", "mysql", "mssql")):
+                create_engine(uri, poolclass=NullPool).connect().close()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=connect, daemon=True).start()
+    try:
+        future.result(_CONNECT_TIMEOUT_SECONDS)
+    except TimeoutError:
+        raise TimeoutError(f"no response within {_CONNECT_TIMEOUT_SECONDS} seconds") from None
 
 
 def _format_cause(error: Exception) -> str:

@@ -1,30 +1,39 @@
-"""Builds the content of a trial's run, and logs it through MLflow's client. Importing it does not import MLflow."""
+"""Publishes each trial as one MLflow run: the run's content, its updates, and the thread that sends them.
 
+Importing this module does not import MLflow.
+"""
+
+import hashlib
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from optuna.trial import FrozenTrial, TrialState
 
+from sealtune.storage.library_scope import enter_library_scope
 from sealtune.storage.trial_metrics import TrialMetrics
 from sealtune.storage.trials import is_default_trial
-from sealtune.tracking.leaderboard import SHARED_METRIC
-from sealtune.tracking.uri import redact_secrets
+from sealtune.tracking.store import Tracking, redact_secrets
+from sealtune.tracking.ui import SHARED_METRIC
 from sealtune_objectives.learner import Curves, EpochReport
 from sealtune_objectives.scoring.out_of_fold import split_curves
 
-MAX_TAG_LENGTH = 5000
-NOTE_TAG = "mlflow.note.content"
-_METRIC_DESCRIPTIONS = {
-    SHARED_METRIC: "is what every trial can be compared on",
-    "partial_val_f1": "is over the folds that it finished before it was pruned",
-    "best_epoch": "is the median over folds",
-    "epochs_trained": "is the sum over folds",
-}
+if TYPE_CHECKING:
+    from mlflow.entities import Experiment, Run
+
+MAX_TAG_LENGTH, MAX_PARAM_LENGTH = 5000, 6000
+NAME_TAG, NOTE_TAG, TRIAL_TAG = "mlflow.runName", "mlflow.note.content", "sealtune.trial"
+_MAX_NAME_LENGTH = 200  # MLflow allows 250 characters, which must include a prefix such as `epoch/fold_1/`
+_VALID_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*")
+_HASH_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
+_INTERVAL_SECONDS = 1  # logging in batches costs less, and takes less CPU time from the workers
+_MIN_RUNNING_MILLISECONDS = 1500  # a shorter trial is logged once, when it ends
+_ABORT_TIMEOUT_SECONDS, _SERVER_TIMEOUT_SECONDS, _LOCAL_TIMEOUT_SECONDS = 3, 15, 300
 
 
 class MetricPoint(NamedTuple):
@@ -41,27 +50,27 @@ class RunningTrial:
     number: int
     params: dict[str, Any]
     start_time: int
+    tags: dict[str, str] = field(default_factory=dict)
     points: dict[tuple[str, int], MetricPoint] = field(default_factory=dict)
     """The points of its curves, by key and step."""
-    is_default: bool = False
 
     def add_report(self, report: EpochReport) -> None:
-        fold, step, timestamp = report.job.fold, report.epoch, to_milliseconds(None)
+        step, timestamp = report.epoch, to_milliseconds(None)
 
         def add_point(name: str, value: float) -> None:
-            key = _build_curve_key(fold, name)
+            key = _build_curve_key(report.job.fold, name)
             self.points.setdefault((key, step), MetricPoint(key, value, timestamp, step))
 
         for name, value in report.metrics.items():
             add_point(name, value)
-        train, val = (self.points.get((_build_curve_key(fold, name), step)) for name in ("train_loss", "val_loss"))
-        if train and val:
-            add_point("gap", val.value - train.value)
+        train_loss = self.points.get((_build_curve_key(report.job.fold, "train_loss"), step))
+        val_loss = self.points.get((_build_curve_key(report.job.fold, "val_loss"), step))
+        if train_loss and val_loss:
+            add_point("gap", val_loss.value - train_loss.value)
 
 
 @dataclass(frozen=True)
 class TrialRun:
-    name: str
     status: str
     start_time: int
     end_time: int | None
@@ -71,10 +80,8 @@ class TrialRun:
 
     @classmethod
     def from_running_trial(cls, trial: RunningTrial, tags: dict[str, str]) -> "TrialRun":
-        name = _build_run_name(trial.number, TrialState.RUNNING, trial.is_default)
-        tags = tags | {"mlflow.runName": name, "optuna.state": TrialState.RUNNING.name}
         points = list(trial.points.copy().values())
-        return cls(name, "RUNNING", trial.start_time, None, tags, format_params(trial.params), points)
+        return cls("RUNNING", trial.start_time, None, tags | trial.tags, format_params(trial.params), points)
 
     @classmethod
     def from_trial(
@@ -82,52 +89,195 @@ class TrialRun:
     ) -> "TrialRun":
         """`running` adds the real timestamps of epochs, and the curves of folds that did not finish."""
         start_time, end_time = to_milliseconds(trial.datetime_start), to_milliseconds(trial.datetime_complete)
-        name = _build_run_name(trial.number, trial.state, is_default_trial(trial))
         metrics = TrialMetrics.from_trial(trial).as_dict()
-        note = " ".join(
-            f"`{key}` {description}." for key, description in _METRIC_DESCRIPTIONS.items() if key in metrics
-        )
-        tags = tags | {"mlflow.runName": name, "optuna.state": trial.state.name, NOTE_TAG: note}
-        if trial.state == TrialState.PRUNED:
-            tags["sealtune.pruned"] = "true"
-        if failure := trial.user_attrs.get("failure"):
-            tags["sealtune.failure"] = redact_secrets(failure)[:MAX_TAG_LENGTH]
         points = [MetricPoint(key, value, end_time, 0) for key, value in metrics.items()]
         points.sort(key=lambda point: point.key != SHARED_METRIC)  # the UI plots the first shared metric
         curve_points = {(point.key, point.step): point for point in _iter_curve_points(curves, start_time, end_time)}
         points += (curve_points | (running.points if running else {})).values()
         # A pruned trial is FINISHED, because MLflow displays KILLED as a failure.
         status = "FAILED" if trial.state == TrialState.FAIL else "FINISHED"
-        return cls(name, status, start_time, end_time, tags, format_params(trial.params), points)
-
-    @classmethod
-    def from_metrics(
-        cls, name: str, tags: dict[str, str], params: dict[str, Any], metrics: dict[str, float]
-    ) -> "TrialRun":
-        now = to_milliseconds(None)
-        points = [MetricPoint(key, value, now, 0) for key, value in metrics.items()]
-        return cls(name, "FINISHED", now, now, tags | {"mlflow.runName": name}, format_params(params), points)
+        return cls(status, start_time, end_time, tags | _build_trial_tags(trial), format_params(trial.params), points)
 
 
-def send_run(client: Any, experiment: Any, run: TrialRun, existing_run_id: str | None) -> str:
+def send_run(client: Any, experiment_id: str, run: TrialRun, existing_run_id: str | None) -> str:
     """Create `run`, or add it to the run `existing_run_id`, and return its id."""
     from mlflow.entities import Metric, Param, RunTag
 
-    run_id: str = existing_run_id or client.create_run(experiment.experiment_id, run.start_time, run.tags).info.run_id
+    run_id: str = existing_run_id or client.create_run(experiment_id, run.start_time, run.tags).info.run_id
     metrics = [Metric(*point) for point in run.points]
     params = [Param(*item) for item in run.params.items()]
     tags = [RunTag(*item) for item in run.tags.items()] if existing_run_id else []
-    client.log_batch(run_id, metrics, params, tags, synchronous=True)
+    client.log_batch(run_id, metrics, params, tags, synchronous=True)  # makes no request if all three are empty
     if run.end_time is not None:
         client.set_terminated(run_id, run.status, run.end_time)
     return run_id
 
 
-def _build_run_name(number: int, state: TrialState, is_default: bool) -> str:
-    suffixes = ["(default)"] if is_default else []
-    if state in (TrialState.PRUNED, TrialState.FAIL):
-        suffixes.append(f"({state.name.lower()})")
-    return " ".join([f"trial {number}", *suffixes])
+class TrialRunWriter:
+    """Writes each trial to one run, over any number of updates and resumptions."""
+
+    def __init__(self, tracking: Tracking, experiment: "Experiment", study_runs: "list[Run]") -> None:
+        self._client = tracking.client
+        self._experiment_id = experiment.experiment_id
+        runs = {int(run.data.tags[TRIAL_TAG]): run for run in study_runs if TRIAL_TAG in run.data.tags}
+        self.run_ids = {number: str(run.info.run_id) for number, run in runs.items()}
+        self._interrupted_runs = {number: run for number, run in runs.items() if _is_unfinished(run)}
+        self.final_numbers = runs.keys() - self._interrupted_runs.keys()
+        """The trials whose runs have ended, or were deleted by the user."""
+        self._running_numbers = {number for number in self._interrupted_runs if runs[number].info.status == "RUNNING"}
+        self._logged_runs: dict[int, TrialRun] = {}
+        """The content that each unfinished run has in MLflow."""
+
+    def write_runs(self, runs: dict[int, TrialRun]) -> None:
+        """Create or update the run of each trial number, with the tags, params and points that it lacks."""
+        for number, run in runs.items():
+            if number in self.final_numbers:
+                continue
+            if interrupted := self._interrupted_runs.pop(number, None):
+                self._reopen_run(number, interrupted, run)
+            logged = self._logged_runs.pop(number, None)
+            update = _subtract_logged_content(run, logged) if logged else run
+            self.run_ids[number] = send_run(self._client, self._experiment_id, update, self.run_ids.get(number))
+            if run.end_time is None:
+                self._running_numbers.add(number)
+                self._logged_runs[number] = replace(run, points=logged.points + update.points) if logged else run
+            else:
+                self._running_numbers.discard(number)
+                self.final_numbers.add(number)
+
+    def kill_running_runs(self) -> None:
+        """Mark them as KILLED without an end time, so that a resumed trial can continue its run."""
+        while self._running_numbers:
+            self._client.update_run(self.run_ids[self._running_numbers.pop()], "KILLED")
+
+    def _reopen_run(self, number: int, interrupted: "Run", run: TrialRun) -> None:
+        run_id, data = interrupted.info.run_id, interrupted.data
+        if data.params.items() <= run.params.items():
+            self._client.update_run(run_id, "RUNNING")
+            points = [point for key in data.metrics for point in self._client.get_metric_history(run_id, key)]
+            self._logged_runs[number] = replace(run, tags=data.tags, params=data.params, points=points)
+        else:  # the interrupted trial was lost and its number reused, but MLflow cannot change a run's params
+            self._client.update_run(run_id, "KILLED")
+            self._client.delete_tag(run_id, TRIAL_TAG)
+            self._client.delete_run(run_id)
+            del self.run_ids[number]
+
+
+class TrialLogger(Protocol):
+    def set_status(self, status: str) -> None: ...
+    def log_trials(self, trials: list[FrozenTrial], running_trials: Mapping[int, RunningTrial]) -> None: ...
+    def log_running_trials(self, trials: list[RunningTrial]) -> None: ...
+
+
+RunsT = TypeVar("RunsT", bound=TrialLogger)
+
+
+class Publisher(Generic[RunsT]):
+    """Logs trials in a background thread, so that a slow or unreachable MLflow does not delay training."""
+
+    def __init__(self, open_runs: Callable[[], RunsT], stored_trials: list[FrozenTrial], is_remote: bool) -> None:
+        """`open_runs` is called in the background thread, because importing MLflow takes seconds."""
+        self.error: Exception | None = None
+        self._open_runs = open_runs
+        self._trials = stored_trials.copy()
+        self._timeout = _SERVER_TIMEOUT_SECONDS if is_remote else _LOCAL_TIMEOUT_SECONDS
+        self._running_trials: dict[int, RunningTrial] = {}
+        self._logged_count = 0
+        self._abort_status: str | None = None
+        self._closed = threading.Event()
+        self._is_cancelled = False
+        self._runs: RunsT | None = None
+        self._thread = threading.Thread(target=self._publish_trials, daemon=True)
+        self._thread.start()
+
+    def start_trial(self, trial: FrozenTrial) -> None:
+        """Register a trial that is running, unless it is registered already."""
+        if trial.number not in self._running_trials:
+            start_time, tags = to_milliseconds(trial.datetime_start), _build_trial_tags(trial)
+            self._running_trials[trial.number] = RunningTrial(trial.number, trial.params, start_time, tags)
+
+    def add_epoch(self, report: EpochReport) -> None:
+        self._running_trials[report.job.trial].add_report(report)
+
+    def add_trial(self, trial: FrozenTrial) -> None:
+        """Queue a trial that has been stored."""
+        self._trials.append(trial)
+
+    def abort(self, status: str) -> None:
+        """Flush what a short timeout allows, and end the study's run with `status`."""
+        self._abort_status = status
+        self._closed.set()
+        self._thread.join(_ABORT_TIMEOUT_SECONDS)
+        self._is_cancelled = True
+
+    def close(self) -> RunsT | None:
+        """Flush the queued trials. Return the runs, or None if a timeout passed in which no trial was logged."""
+        self._closed.set()
+        while self._thread.is_alive():
+            previous_count = self._logged_count
+            self._thread.join(self._timeout)
+            if self._logged_count == previous_count:
+                break
+        self._is_cancelled = True
+        return self._runs if self._logged_count == len(self._trials) else None
+
+    def _publish_trials(self) -> None:
+        while not self._is_cancelled:
+            is_last_pass = self._closed.is_set()
+            try:
+                self._log_backlog(self._abort_status if is_last_pass else None)
+                self.error = None
+            except Exception as error:
+                # A request may have succeeded although its response was lost, so the next pass rereads the runs.
+                self._runs = None
+                self.error = error
+            if is_last_pass:
+                return
+            self._closed.wait(_INTERVAL_SECONDS)
+
+    @enter_library_scope()
+    def _log_backlog(self, final_status: str | None) -> None:
+        if self._runs is None:
+            self._runs = self._open_runs()
+            self._runs.set_status("RUNNING")
+        while self._logged_count < len(self._trials) and not self._is_cancelled:
+            trial = self._trials[self._logged_count]
+            self._runs.log_trials([trial], self._running_trials)
+            self._logged_count += 1
+            self._running_trials.pop(trial.number, None)
+        if not self._is_cancelled:
+            latest_start_time = to_milliseconds(None) - _MIN_RUNNING_MILLISECONDS
+            running_trials = self._running_trials.copy().values()
+            self._runs.log_running_trials([trial for trial in running_trials if trial.start_time <= latest_start_time])
+            if final_status:
+                self._runs.set_status(final_status)
+
+
+def _build_trial_tags(trial: FrozenTrial) -> dict[str, str]:
+    name = f"trial {trial.number}" + (" (default)" if is_default_trial(trial) else "")
+    if trial.state in (TrialState.PRUNED, TrialState.FAIL):
+        name += f" ({trial.state.name.lower()})"
+    tags = {NAME_TAG: name, "optuna.state": trial.state.name}
+    if trial.state == TrialState.PRUNED:
+        tags["sealtune.pruned"] = "true"
+    if failure := trial.user_attrs.get("failure"):
+        tags["sealtune.failure"] = redact_secrets(failure)[:MAX_TAG_LENGTH]
+    if code_digest := trial.user_attrs.get("code_digest"):
+        tags["sealtune.code_digest"] = code_digest
+    return tags
+
+
+def _subtract_logged_content(run: TrialRun, logged: TrialRun) -> TrialRun:
+    logged_steps = {(point.key, point.step) for point in logged.points}
+    points = [point for point in run.points if (point.key, point.step) not in logged_steps]
+    tags = dict(run.tags.items() - logged.tags.items())
+    params = dict(run.params.items() - logged.params.items())
+    return replace(run, tags=tags, params=params, points=points)
+
+
+def _is_unfinished(run: "Run") -> bool:
+    is_killed = run.info.status == "KILLED" and not run.info.end_time
+    return bool(run.info.lifecycle_stage == "active" and (run.info.status == "RUNNING" or is_killed))
 
 
 def _iter_curve_points(curves: Curves, start_time: int, end_time: int) -> Iterator[MetricPoint]:
@@ -145,20 +295,26 @@ def _iter_curve_points(curves: Curves, start_time: int, end_time: int) -> Iterat
 @cache
 def _build_curve_key(fold: int, name: str) -> str:
     """Fold 0 has the short key, because every trial trains it and can be compared on it."""
-    return f"epoch/fold_{fold}/{to_metric_key(name)}" if fold else f"epoch/{to_metric_key(name)}"
+    return f"epoch/fold_{fold}/{to_mlflow_key(name)}" if fold else f"epoch/{to_mlflow_key(name)}"
 
 
 def to_milliseconds(timestamp: datetime | None) -> int:
     return int((timestamp or datetime.now()).timestamp() * 1000)
 
 
-def to_metric_key(text: str) -> str:
-    """Convert `text` to a metric key that MLflow accepts."""
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", text)[:200]
+def to_mlflow_key(name: str) -> str:
+    """Return the key of the param or metric `name`, which every MLflow store accepts. A valid name is unchanged.
+
+    Any other gets a hash suffix, so that `a[0]` and `a(0)` stay distinct. So does a name that already ends like one.
+    """
+    if _VALID_NAME.fullmatch(name) and len(name) <= _MAX_NAME_LENGTH and not _HASH_SUFFIX.search(name):
+        return name
+    stem = re.sub(r"[^\w-]+", "_", name)[:_MAX_NAME_LENGTH]
+    return f"{stem}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def format_params(params: dict[str, Any]) -> dict[str, str]:
-    return {name: _format_param(value) for name, value in params.items()}
+    return {to_mlflow_key(name): _format_param(value)[:MAX_PARAM_LENGTH] for name, value in params.items()}
 
 
 def _format_param(value: Any) -> str:
