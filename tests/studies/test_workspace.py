@@ -19,6 +19,7 @@ from sealtune.storage import locks
 from sealtune.storage.trials import TrialStore
 from sealtune.storage.workspace import Workspace
 from sealtune.tracking import internals
+from sealtune.tracking.store import Tracking
 from support import create_client
 
 DATABASES = ("mlflow.db", ".sealtune/optuna.db")
@@ -59,6 +60,14 @@ def test_status_and_predict_work_in_a_read_only_workspace(study, tmp_path):
             assert (completed.returncode, completed.stderr) == (0, "")
     finally:
         subprocess.run(["chmod", "-R", "u+w", tmp_path], check=True)
+
+
+def test_deleted_database_is_created_again_in_the_same_process():
+    for name in ("first", "second"):
+        tracking = Tracking(Workspace())
+        tracking.get_or_create_experiment(name)
+        assert {experiment.name for experiment in tracking.client.search_experiments()} == {"Default", name}
+        Path("mlflow.db").unlink()
 
 
 def test_lock_wait_names_the_resource_and_times_out(monkeypatch, capsys):

@@ -46,16 +46,17 @@ def install_scoped_defaults() -> None:
             variable.get = partial(get_value, name, variable.get)
 
 
-def create_database(uri: str) -> None:
-    """Create the database and close it, so that it can be renamed."""
+def create_database(artifact_root: str, uri: str) -> None:
+    """Create the database and close it, so that it can be renamed. A client would be cached, and keep it open."""
     from mlflow.store.db.utils import _initialize_tables
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     # The tables are built in memory, because MLflow's migrations would flush a file hundreds of times.
     with closing(sqlite3.connect(":memory:")) as in_memory:
         _initialize_tables(create_engine("sqlite://", creator=lambda: in_memory, poolclass=StaticPool))
         with create_engine(uri, poolclass=NullPool).connect() as on_disk:
             in_memory.backup(cast(sqlite3.Connection, on_disk.connection.driver_connection))
-    dispose_connections(mlflow.MlflowClient(uri, uri))  # the first client adds the default experiment
+    SqlAlchemyStore(uri, artifact_root).engine.dispose()  # adds the default experiment
 
 
 def dispose_connections(client: Any) -> None:

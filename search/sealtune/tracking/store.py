@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
@@ -19,7 +20,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from sealtune.errors import InputError, TrackingError
 from sealtune.storage.library_scope import enter_library_scope
-from sealtune.storage.workspace import Workspace, to_directory_name
+from sealtune.storage.workspace import Workspace, to_directory_name, to_sqlite_uri
 
 if TYPE_CHECKING:
     from mlflow.entities import Experiment
@@ -43,13 +44,14 @@ class Tracking:
 
         internals.install_scoped_defaults()
         external_uri, database = get_external_uri(workspace), workspace.mlflow_database
+        self.uri = external_uri or to_sqlite_uri(database)
         self.display_uri = redact_secrets(external_uri or str(database))
         self._artifact_root = None if external_uri else (workspace.root / "mlruns").as_uri()
         self._experiment_tags = {"mlflow.experimentKind": "custom_model_development"}
         is_new = not (external_uri or database.exists())
         with self.translate_errors():
-            self.uri = external_uri or workspace.ensure_database(database, internals.create_database)
             if self._artifact_root:
+                workspace.ensure_database(database, partial(internals.create_database, self._artifact_root))
                 self._experiment_tags[internals.ARTIFACT_ROOT_TAG] = self._artifact_root
                 internals.migrate_if_older(workspace)
                 internals.update_artifact_paths(database, self._artifact_root)
