@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import optuna
 import pandas as pd
 import pytest
 import torch
+from sklearn.tree import DecisionTreeClassifier
 
 import sealtune
 from support import QUICK, assert_stores_agree, find_runs, make_customer_frame, run_cli
@@ -105,3 +107,33 @@ def test_study_killed_inside_a_fold_ends_as_an_uninterrupted_one(monkeypatch):
     assert actual == [*expected[:7], expected[6].replace("False", "True"), *expected[7:]]
     assert_stores_agree("killed", 7)
     assert not list(Path(".sealtune/studies").glob("*/checkpoints"))
+
+
+def fit_tree(params, train, validation):
+    return DecisionTreeClassifier(max_depth=params["depth"], random_state=0).fit(train.matrix, train.labels)
+
+
+def suggest_shallow_tree(trial):
+    depth = trial.suggest_int("depth", 1, 7)
+    trial.set_constraint("max_depth", depth - 2)
+    return {"depth": depth}
+
+
+def test_only_feasible_trials_are_chosen(tmp_path):
+    inputs = np.random.default_rng(0).normal(size=(2000, 4)).astype("float32")
+    data = inputs, (inputs.sum(axis=1) > 1).astype(int)
+    settings = {"name": "s", "fit": fit_tree, "space": suggest_shallow_tree, "folds": 1, "workers": 0}
+    with pytest.raises(sealtune.SealtuneError, match="no complete trial satisfies its constraints"):
+        sealtune.tune(data, trials=1, **settings)
+    assert "no complete trial satisfies" in run_cli("status", "s").stdout
+
+    study = sealtune.tune(data, trials=3, enqueue=[{"depth": 1}, {"depth": 2}], **settings)
+    summary = study.summary()
+    assert study.trials.val_f1.idxmax() == 0
+    assert study.params == study.optuna_study.best_params
+    assert {entry["trial"] for entry in summary["leaderboard"]} == {1, 2}
+    assert summary["beats_default"] is None
+    assert "excludes 1 complete trial with a violated constraint" in study.report(tmp_path / "r.html").read_text()
+    assert {member["trial"] for member in study.select(ensemble=True)["members"]} == {1, 2}
+    study.select(trial=0)
+    assert "The selected trial violates its constraints" in str(study)

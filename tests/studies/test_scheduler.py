@@ -97,3 +97,12 @@ def test_pruning_keeps_the_best_fifth_then_a_quarter_then_half():
 
 def test_ties_do_not_count_against_a_trial():
     assert list_kept_scores([0.5] * 8 + [0.4] * 2, 1) == [0.5] * 8
+
+
+def test_infeasible_trials_do_not_count_against_a_trial():
+    study = optuna.create_study(direction="maximize", pruner=FoldPruner())
+    trials = [study.ask() for _ in range(10)]
+    for trial in trials:
+        trial.set_constraint("size", trial.number - 4)
+        trial.report(trial.number / 10, 1)
+    assert [trial.should_prune() for trial in trials[:5]] == [True] * 4 + [False]

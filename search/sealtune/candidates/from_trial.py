@@ -11,12 +11,17 @@ from sealtune.candidates.thresholds import compute_threshold
 from sealtune.errors import InputError, SealtuneError
 from sealtune.storage.selection import Rule, Selection
 from sealtune.storage.study_store import StudyStore
+from sealtune.storage.trials import is_feasible
 
 SPLIT_TEST_HINT = "It is tested in Python, by `split.test(model)`."
 
 
 def sort_trials(trials: list[FrozenTrial]) -> list[FrozenTrial]:
-    """Return the complete trials by descending validation F1. Ties keep their order."""
+    """Return the complete trials that satisfy their constraints, by descending validation F1. Ties keep their order."""
+    return list(filter(is_feasible, _sort_complete_trials(trials)))
+
+
+def _sort_complete_trials(trials: list[FrozenTrial]) -> list[FrozenTrial]:
     return sorted((trial for trial in trials if trial.value is not None), key=lambda trial: -(trial.value or 0))
 
 
@@ -32,7 +37,7 @@ def load_candidate(study: StudyStore, selection: Selection | None = None) -> Can
     complete = _list_complete_trials(study)
     if selection.trial is not None:
         return _build_candidate(study, [_find_trial(study.name, complete, selection.trial)], selection)
-    candidate = _build_candidate(study, complete, selection)
+    candidate = _build_candidate(study, sort_trials(complete), selection)
     if selection.threshold_trials in (None, candidate.trial_numbers):
         return candidate
     try:
@@ -73,12 +78,19 @@ def build_ensemble_selection(study: StudyStore) -> Selection:
 
 
 def _list_complete_trials(study: StudyStore) -> list[FrozenTrial]:
+    """Return the complete trials, best first. Raises `SealtuneError` unless one of them satisfies its constraints."""
     trials = study.trials.list_trials()
-    if complete := sort_trials(trials):
+    complete = _sort_complete_trials(trials)
+    if any(map(is_feasible, complete)):
         return complete
     failures = [failure for trial in trials if (failure := trial.user_attrs.get("failure"))]
     reason = "no trial has finished. Run its `tune` command again."
-    if failures:
+    if complete:
+        reason = (
+            f"no complete trial satisfies its constraints, which must be at most 0. Trial {complete[0].number} has "
+            f"{complete[0].constraints}. Run `tune` again with more `trials`, and `enqueue` params that satisfy them."
+        )
+    elif failures:
         reason = f"all {len(failures)} trials failed. The first: {failures[0]} Fix that, and use a new `name`."
     raise SealtuneError(f"Study {study.name!r} has no model: {reason}")
 
@@ -87,5 +99,5 @@ def _find_trial(study_name: str, sorted_trials: list[FrozenTrial], number: int) 
     for trial in sorted_trials:
         if trial.number == number:
             return trial
-    best_numbers = ", ".join(str(trial.number) for trial in sorted_trials[:10])
+    best_numbers = ", ".join(str(trial.number) for trial in sort_trials(sorted_trials)[:10])
     raise InputError(f"Trial {number} is not a complete trial of {study_name!r}. The best are {best_numbers}.")

@@ -1,4 +1,4 @@
-"""Computes the statistics that the report shows."""
+"""Computes the statistics that the report shows, and defines the colors of its charts and their legends."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,9 @@ from sealtune_objectives.scoring.decision import offsets_to_threshold, threshold
 from sealtune_objectives.scoring.metrics import Ranking, confusion_matrix, f1_score, precision_score, recall_score
 from sealtune_objectives.scoring.predictions import Predictions
 from sealtune_objectives.scoring.uncertainty import compute_f1_interval
+
+BLUE, ORANGE, GREY = "#2563a8", "#d9661f", "#8a939d"
+
 
 _LISTED_RECALLS = (0.25, 0.5, 0.7, 0.8, 0.9, 0.95)
 _CALIBRATION_BINS = 10

@@ -18,8 +18,8 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 
-from sealtune.review.analysis import Calibration
-from sealtune.review.colors import BLUE, GREY, ORANGE
+from sealtune.review.analysis import BLUE, GREY, ORANGE, Calibration
+from sealtune.storage.trials import is_feasible
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.scoring.metrics import Ranking
 
@@ -84,8 +84,8 @@ def get_class_colors(count: int) -> list[str]:
 
 @_render_as_svg
 def plot_history(axis: Any, trials: list[FrozenTrial], selected: FrozenTrial, f1_name: str) -> None:
-    complete = {trial.number: trial.value for trial in trials if trial.value is not None}
-    incomplete = [trial.number for trial in trials if trial.value is None]
+    complete = {trial.number: trial.value for trial in trials if trial.value is not None and is_feasible(trial)}
+    incomplete = [trial.number for trial in trials if trial.number not in complete]
     axis.plot(complete.keys(), complete.values(), ".", color=BLUE)
     axis.step(complete.keys(), np.maximum.accumulate([*complete.values()]), where="post", color=BLUE, linewidth=1)
     axis.plot(incomplete, [0.03] * len(incomplete), "|", color=GREY, transform=axis.get_xaxis_transform())
@@ -136,7 +136,7 @@ def plot_precision_recall(axis: Any, rankings: list[Ranking], selected: tuple[fl
 def plot_calibration(axis: Any, curve: Calibration) -> None:
     axis.plot([0, 1], [0, 1], color=GREY, linestyle="--")
     axis.plot(curve.predicted, curve.observed, color=BLUE, marker="o")
-    axis.set(**_UNIT_SQUARE_AXES, xlabel="predicted probability", ylabel="share that came true")
+    axis.set(**_UNIT_SQUARE_AXES, xlabel="predicted probability", ylabel="observed frequency")
 
 
 def _set_distribution_ticks(axis: Any, distribution: BaseDistribution) -> None:

@@ -1,6 +1,5 @@
-"""Estimates from validation predictions what more trials, or the ensemble, would add to the best trial."""
+"""Compares a candidate, on validation predictions, with earlier trials, the ensemble and the baselines."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,11 @@ from sealtune.candidates.candidate import Candidate
 from sealtune.candidates.from_trial import build_ensemble_selection, load_candidate, sort_trials
 from sealtune.storage.selection import Rule, format_select_command
 from sealtune.storage.study_store import StudyStore
-from sealtune.tuning.coverage import Coverage
+from sealtune.storage.trial_file import TrialOutputs
+from sealtune.tuning.sampling import Coverage, is_grid_covered
 from sealtune_objectives.inference.model import DecisionRule
+from sealtune_objectives.scoring.decision import offsets_to_threshold
+from sealtune_objectives.scoring.metrics import confusion_matrix, f1_score
 from sealtune_objectives.scoring.predictions import Metrics, Predictions
 from sealtune_objectives.scoring.uncertainty import Difference, compute_f1_difference
 
@@ -31,15 +33,6 @@ def compute_gain(first: Predictions, second: Predictions, best_of: int = 1) -> D
     )
 
 
-def _is_grid_covered(trials: list[FrozenTrial]) -> bool:
-    """Return whether `trials` include each point of the last trial's `GridSampler`, which may lie in ranges."""
-    grid = trials[-1].system_attrs.get("search_space")
-    if not grid or "grid_id" not in trials[-1].system_attrs:
-        return False
-    grid_ids = {trial.system_attrs["grid_id"] for trial in trials if trial.system_attrs.get("search_space") == grid}
-    return len(grid_ids) == math.prod(map(len, grid.values()))
-
-
 @dataclass(frozen=True)
 class SearchTrend:
     """Whether the second half of the search improved on the first by more than noise."""
@@ -54,7 +47,8 @@ class SearchTrend:
         for trial in trials:
             if trial.params or trial.value is not None:  # otherwise it ended before any param was suggested
                 coverage.add_trial(trial)
-        if coverage.is_complete or _is_grid_covered(trials):
+        grid = trials[-1].system_attrs.get("search_space")  # that of a `GridSampler`, whose points may lie in ranges
+        if coverage.is_complete or (grid and is_grid_covered(grid, trials)):
             return cls(False, "More trials cannot help: every combination of params in the space has been tried.")
         earlier_count = len(trials) // 2
         later_count = len(trials) - earlier_count
@@ -115,3 +109,54 @@ class EnsembleComparison:
             "difference": self.gain.value,
             "margin": self.gain.margin,
         }
+
+
+_TITLES = {"linear": "logistic regression", "trees": "boosted trees"}
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str
+    metrics: Metrics
+    threshold: float | None
+    difference: Difference
+    """The candidate's F1 minus the baseline's, each at its F1-optimal threshold."""
+
+    @property
+    def title(self) -> str:
+        return _TITLES[self.name]
+
+    def describe(self) -> str:
+        low, high = self.metrics.f1_interval
+        relation = "beats" if self.difference.value > 0 else "loses to"
+        if self.difference.is_noise:
+            relation = "is level with"
+        return (
+            f"It {relation} the baseline of {self.title}, {self.metrics.f1_name} {self.metrics.f1:.3f} "
+            f"({low:.3f} to {high:.3f}): "
+            f"{self.difference.describe()}."
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "val_f1": self.metrics.f1,
+            "val_f1_interval": self.metrics.f1_interval,
+            "difference": self.difference.value,
+            "margin": self.difference.margin,
+        }
+
+
+def compare_with_baselines(
+    candidate: Candidate, outputs_by_name: dict[str, TrialOutputs], trial_count: int
+) -> list[Baseline]:
+    tuned = candidate.tuned_predictions
+    tuned_f1 = f1_score(confusion_matrix(tuned.labels, tuned.predicted, tuned.n_classes))
+    baselines = []
+    for name, outputs in outputs_by_name.items():
+        baseline = candidate.rows.build_predictions(outputs.logits, DecisionRule(outputs.offsets.tolist()))
+        metrics = baseline.compute_metrics()
+        # Selection from many trials biases the candidate's F1 upward, so only a positive difference is corrected.
+        best_of = trial_count if tuned_f1 > metrics.f1 else 1
+        threshold = offsets_to_threshold(outputs.offsets) if tuned.n_classes == 2 else None
+        baselines.append(Baseline(name, metrics, threshold, compute_gain(tuned, baseline, best_of)))
+    return baselines

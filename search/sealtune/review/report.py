@@ -13,13 +13,15 @@ from sealtune.candidates.candidate import Candidate
 from sealtune.data.header import find_column
 from sealtune.errors import SealtuneError
 from sealtune.review.analysis import (
+    BLUE,
+    GREY,
+    ORANGE,
     Calibration,
     compute_class_scores,
     compute_operating_points,
     compute_param_importances,
     get_comparable_scores,
 )
-from sealtune.review.colors import BLUE, GREY, ORANGE
 from sealtune.review.description import get_column_roles
 from sealtune.review.importances import compute_column_importances
 from sealtune.review.summary import Summary, format_value

@@ -13,12 +13,17 @@ from sealtune.candidates.from_trial import SPLIT_TEST_HINT, load_candidate, sort
 from sealtune.candidates.sources import load_refit_record
 from sealtune.candidates.thresholds import Costs
 from sealtune.guard.status import TestStatus, get_test_status
-from sealtune.review.baselines import compare_with_baselines
-from sealtune.review.outlook import EnsembleComparison, SearchTrend, compute_gain, load_trial_predictions
+from sealtune.review.outlook import (
+    EnsembleComparison,
+    SearchTrend,
+    compare_with_baselines,
+    compute_gain,
+    load_trial_predictions,
+)
 from sealtune.storage.claims import RETEST_HINT
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trial_metrics import TrialMetrics
-from sealtune.storage.trials import is_default_trial
+from sealtune.storage.trials import is_default_trial, is_feasible
 from sealtune_objectives.scoring.formatting import format_number
 from sealtune_objectives.scoring.metrics import compute_trivial_f1
 from sealtune_objectives.scoring.predictions import Metrics
@@ -64,7 +69,7 @@ class Summary:
             for trial in listed_trials
         ]
         self.param_names = list({name: None for entry in self.leaderboard for name in entry.trial.params})
-        has_default = is_default_trial(self.trials[0]) and self.trials[0].value is not None
+        has_default = any(map(is_default_trial, sort_trials(self.trials[:1])))
         self.gain_over_default = self._compute_gain_over(self.trials[0]) if has_default else None
         self.baselines = compare_with_baselines(candidate, study.load_baselines(), len(self.trials))
         self.floor_f1 = compute_trivial_f1(self._tuned.labels, self._tuned.n_classes)
@@ -106,6 +111,7 @@ class Summary:
             f"Validation {candidate.metrics.headline()}, optimistic because it was chosen on these rows. Precision "
             f"{candidate.metrics.precision:.3f}, recall {candidate.metrics.recall:.3f}{operating_point}.",
         ]
+        sentences += self._describe_constraints()
         if candidate.is_refit:
             sentences.append(self._describe_refit())
         if costs := self._compute_costs(candidate.metrics):
@@ -204,6 +210,12 @@ class Summary:
         if selection.trial is None and candidate.trial.number != best.number:
             sentence += f" With trial {best.number}, the best by F1, no threshold gives {selection.rule.describe()}."
         return sentence
+
+    def _describe_constraints(self) -> Iterator[str]:
+        if not is_feasible(trial := self.candidate.trial):
+            yield f"The selected trial violates its constraints, which must be at most 0: {trial.constraints}."
+        elif count := sum(trial.value is not None and not is_feasible(trial) for trial in self.trials):
+            yield f"The ranking excludes {count} complete {_pluralize_trial(count)} with a violated constraint."
 
     def _describe_refit(self) -> str:
         scope = "The validation scores and the threshold come from its fold models; only the test scores the refit."

@@ -23,7 +23,13 @@ from sealtune.errors import InputError, SealtuneError
 from sealtune.storage import upgrades
 from sealtune.storage.checkpoints import CheckpointStore
 from sealtune.storage.library_scope import enter_library_scope
-from sealtune.storage.search_state import SearchState, read_search_state, write_search_state
+from sealtune.storage.search_state import (
+    SearchState,
+    convert_choices_to_json,
+    read_search_state,
+    restore_choices,
+    write_search_state,
+)
 from sealtune.storage.trial_file import TrialOutputs, read_fold_models, read_outputs, write_trial_file
 from sealtune.storage.trial_metrics import METRICS_KEY
 from sealtune.storage.workspace import Workspace
@@ -33,6 +39,8 @@ from sealtune_objectives.learner import FoldModel
 _STUDY_ID_KEY = "sealtune.study_id"
 PARAMS_KEY = "returned_params"
 """In a trial's `user_attrs`: what a `space` function returned, if that differs from what it suggested."""
+IS_DEFAULT_KEY = "sealtune.is_default"
+"""In the `system_attrs` of trial 0: False if the sampler or an enqueued trial gave its params."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,13 @@ def is_own_finished_trial(trial: FrozenTrial) -> bool:
 
 
 def is_default_trial(trial: FrozenTrial) -> bool:
-    """Return whether `trial` has the default params. With a `GridSampler`, trial 0 is a point of the grid instead."""
-    return trial.number == 0 and "grid_id" not in trial.system_attrs
+    """Return whether `trial` has the default params. Trials of 0.3.0 have no `IS_DEFAULT_KEY`."""
+    return trial.number == 0 and bool(trial.system_attrs.get(IS_DEFAULT_KEY, "grid_id" not in trial.system_attrs))
+
+
+def is_feasible(trial: FrozenTrial) -> bool:
+    """Return whether `trial` satisfies all its constraints. As in Optuna, a positive value is a violation."""
+    return all(value <= 0 for value in trial.constraints.values())
 
 
 class TrialStore:
@@ -69,6 +82,7 @@ class TrialStore:
             self.optuna_study = optuna.create_study(
                 storage=self._storage, study_name=name, direction="maximize", load_if_exists=True
             )
+        self._optuna_study_id = self._storage.get_study_id_from_name(name)
         stored_id = self.optuna_study.user_attrs.get(_STUDY_ID_KEY)
         if stored_id != study_id:
             if self.optuna_study.get_trials(deepcopy=False):
@@ -82,7 +96,7 @@ class TrialStore:
 
     def list_trials(self) -> list[FrozenTrial]:
         """Return the finished trials in order of number. After an interruption, the numbers may have gaps."""
-        return list(filter(is_own_finished_trial, self.optuna_study.get_trials(deepcopy=False)))
+        return list(filter(is_own_finished_trial, self._load_trials()))
 
     def list_saved_trials(self) -> list[FrozenTrial]:
         """Return the finished trials, and those that the next run will continue."""
@@ -95,7 +109,7 @@ class TrialStore:
     def load_search_state(self, trial_count: int) -> SearchState:
         """Return the last saved state, without the trials that would exceed `trial_count`."""
         saved = read_search_state(self._state_path)
-        trials = list(self.optuna_study.get_trials(deepcopy=False))
+        trials = self._load_trials()
         self._stored_numbers = {trial.number for trial in trials if trial.state.is_finished()}
         self._stored_user_attrs = self.optuna_study.user_attrs
         unstored = [trial for trial in saved.trials if trial.number not in self._stored_numbers]
@@ -155,8 +169,12 @@ class TrialStore:
     def delete(self) -> None:
         optuna.delete_study(study_name=self.optuna_study.study_name, storage=self._storage)
 
+    def _load_trials(self) -> list[FrozenTrial]:
+        return list(map(restore_choices, self.optuna_study.get_trials(deepcopy=False)))
+
     def _store_trial(self, trial: FrozenTrial) -> None:
-        storage, study_id = self._storage, self.optuna_study._study_id
+        storage, study_id = self._storage, self._optuna_study_id
+        trial = convert_choices_to_json(trial)
         fixed_params = trial.system_attrs.get("fixed_params", trial.params)
         try:
             trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
@@ -177,11 +195,11 @@ class TrialStore:
             self._displaced_trials.append(stored)
             storage.set_trial_system_attr(trial_id, "fixed_params", fixed_params)
         if trial.state.is_finished():
-            self._finish_stored_trial(stored, trial)
+            self._finish_stored_trial(trial_id, stored, trial)
 
-    def _finish_stored_trial(self, stored: FrozenTrial, trial: FrozenTrial) -> None:
+    def _finish_stored_trial(self, trial_id: int, stored: FrozenTrial, trial: FrozenTrial) -> None:
         """Copy `trial` into the row of `stored`. The state comes last, so an interrupted copy is repeated."""
-        storage, trial_id = self._storage, stored._trial_id
+        storage = self._storage
         if stored.datetime_start is None:
             storage.set_trial_state_values(trial_id, TrialState.RUNNING)  # the only way to set a start time
         for name, distribution in trial.distributions.items():

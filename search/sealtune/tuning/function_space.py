@@ -1,5 +1,6 @@
 """A search space that is a function of an Optuna trial, whose params may be conditional."""
 
+import ast
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -9,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, distribution_to_json
 from optuna.trial import FrozenTrial, Trial
 
 from sealtune.errors import InputError
 from sealtune.settings import describe_changes
-from sealtune.storage.library_scope import enter_library_scope
-from sealtune.tuning.sampling import FunctionSampler
+from sealtune.storage.search_state import format_container_choices
+from sealtune.tuning.sampling import FunctionSampler, create_scratch_study
 from sealtune.tuning.search_space import SearchSpace, check_grid, clip_value, format_distribution, get_midpoint
 from sealtune_objectives.atomic_write import write_atomic
 
@@ -36,12 +37,23 @@ class FunctionSpace(SearchSpace):
     def suggest_params(self, trial: Trial) -> dict[str, Any]:
         assert self.resolve_function
         returned = self.resolve_function(self.function_name)(trial)
+        distributions = trial.distributions
+        _check_choices(distributions)
         if self.is_grid:
-            check_grid(trial.distributions)
+            check_grid(distributions)
         params = _convert_to_json(trial.params if returned is None else returned)
         self.check_values(params)
         self.check_params(params)
         return params
+
+    def list_suggested_names(self, fixed_params: dict[str, Any]) -> list[str]:
+        study = create_scratch_study(optuna.samplers.RandomSampler(seed=0))
+        names: set[str] = set()
+        for _ in range(_SAMPLE_COUNT):
+            names.update(self._replay_params(study, fixed_params).params)
+            if names >= fixed_params.keys():
+                break
+        return sorted(names)
 
     def get_default(self, name: str, distribution: BaseDistribution) -> Any:
         return clip_value(distribution, self.defaults[name]) if name in self.defaults else get_midpoint(distribution)
@@ -61,12 +73,9 @@ class FunctionSpace(SearchSpace):
 
     def describe_changes(self, trials: Iterable[FrozenTrial]) -> list[str]:
         """Describe how the function's distributions differ from those of the first of `trials` for which they do."""
-        study = _create_scratch_study(self.get_default)
+        study = create_scratch_study(FunctionSampler(self.get_default))
         for stored in trials:
-            study.enqueue_trial(stored.params)
-            trial = study.ask()
-            with suppress(optuna.TrialPruned, ValueError, InputError):  # the stored trial may have ended here too
-                self.suggest_params(trial)
+            trial = self._replay_params(study, stored.params)
             before, after = (
                 {name: format_distribution(value) for name, value in each.distributions.items()}
                 for each in (stored, trial)
@@ -74,6 +83,14 @@ class FunctionSpace(SearchSpace):
             if changes := describe_changes(before, after, "space.", to_text=str):
                 return changes
         return []
+
+    def _replay_params(self, study: optuna.Study, params: dict[str, Any]) -> Trial:
+        """Return a trial of `study` that was enqueued with `params`, with what it suggested before any rejection."""
+        study.enqueue_trial(params)
+        trial = study.ask()
+        with suppress(optuna.TrialPruned, ValueError, InputError):
+            self.suggest_params(trial)
+        return trial
 
     def _load_examples(self, directory: Path) -> Any:
         """Sample the examples once and store them, because later commands check the network with the same ones."""
@@ -83,7 +100,7 @@ class FunctionSpace(SearchSpace):
         return json.loads(path.read_bytes())
 
     def _sample_examples(self) -> dict[str, Any]:
-        study = _create_scratch_study(self.get_default)
+        study = create_scratch_study(FunctionSampler(self.get_default))
         examples: list[dict[str, Any]] = []
         seen_cases: dict[tuple[str, Any], None] = {}
         returned_values: dict[str, list[Any]] = {}
@@ -94,7 +111,7 @@ class FunctionSpace(SearchSpace):
                 for name, value in params.items():
                     returned_values.setdefault(name, []).append(value)
                 cases = dict.fromkeys(
-                    (name, trial.params[name] if isinstance(distribution, CategoricalDistribution) else None)
+                    (name, repr(trial.params[name]) if isinstance(distribution, CategoricalDistribution) else None)
                     for name, distribution in trial.distributions.items()
                 )
                 if not examples or cases.keys() - seen_cases.keys():
@@ -114,9 +131,18 @@ def _select_extremes(values: list[Any]) -> list[Any]:
     return list({repr(value): value for value in values}.values())[:_MAX_EXAMPLE_COUNT]
 
 
-@enter_library_scope()
-def _create_scratch_study(choose_value: Callable[[str, BaseDistribution], Any]) -> optuna.Study:
-    return optuna.create_study(direction="maximize", sampler=FunctionSampler(choose_value))
+def _check_choices(distributions: dict[str, BaseDistribution]) -> None:
+    """Raise `InputError` for choices that cannot be stored as JSON, or be restored from their `repr`."""
+    for name, distribution in distributions.items():
+        try:
+            distribution_to_json(distribution)
+            for text in format_container_choices({name: distribution}).values():
+                ast.literal_eval(text)
+        except (TypeError, ValueError, SyntaxError):
+            raise InputError(
+                f"The `space` function suggests {name!r} from {format_distribution(distribution)}, but choices must be "
+                f"Python numbers, strings, booleans, None, or tuples, lists and dicts of these."
+            ) from None
 
 
 def _convert_to_json(params: Any) -> dict[str, Any]:

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from optuna.pruners import WilcoxonPruner
 from optuna.trial import FrozenTrial, TrialState
 
 from sealtune.storage.checkpoints import CheckpointStore
 from sealtune.storage.search_state import SearchState
 from sealtune.storage.trials import is_own_finished_trial
-from sealtune.tuning.optimizer import Optimizer
-from sealtune.tuning.options import SearchOptions
+from sealtune.tuning.options import Optimizer, SearchOptions
 from sealtune.tuning.pruning import FoldPruner
 from sealtune.tuning.trial import ScheduledTrial
 from sealtune_objectives.learner import EpochReport, FoldResult, Job
@@ -33,6 +33,7 @@ class Scheduler:
         on_finish: Callable[[ScheduledTrial], None],
         on_change: Callable[[SearchState], None] = lambda _: None,
         checkpoints: CheckpointStore | None = None,
+        warn: Callable[[str], None] = lambda _: None,
     ) -> None:
         """Continue the search from `state`. `on_change` receives each later state that it could continue from."""
         self._problem = problem
@@ -41,7 +42,7 @@ class Scheduler:
         self._on_change = on_change
         self._checkpoints = checkpoints
         self._fold_count = len(problem.folds)
-        self.optimizer = Optimizer(options, state)
+        self.optimizer = Optimizer(options, state, warn)
         self.seed = self.optimizer.seed
         self._is_pruning = options.prune and self._fold_count > 1
         self._prunes_epochs = self._fold_count == 1 and not isinstance(self.optimizer.study.pruner, FoldPruner)
@@ -223,7 +224,10 @@ class Scheduler:
             trial.folds.append(trial.pending_folds.pop(len(trial.folds)))
             trial.pooled = OutOfFoldPredictions.from_folds(self._problem, trial.folds)
             if self._fold_count > 1:
-                self.optimizer.report_score(trial.number, len(trial.folds), trial.pooled.f1)
+                scored = trial.pooled
+                if isinstance(self.optimizer.study.pruner, WilcoxonPruner):  # its test requires independent scores
+                    scored = OutOfFoldPredictions.from_folds(self._problem, trial.folds[-1:])
+                self.optimizer.report_score(trial.number, len(trial.folds), scored.f1)
             if self._is_pruning and trial.number == 0 and len(trial.folds) < self._fold_count:
                 self.optimizer.should_prune(0)  # successive halving ranks only the scores that it was asked about
         if len(trial.folds) == self._fold_count:

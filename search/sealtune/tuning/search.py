@@ -6,7 +6,7 @@ from contextlib import closing
 
 from sealtune.execution.cluster import Cluster, make_runner
 from sealtune.storage.search_state import SearchState
-from sealtune.storage.trials import TrialStore, is_own_finished_trial
+from sealtune.storage.trials import TrialStore, is_feasible, is_own_finished_trial
 from sealtune.tracking.publisher import Publisher
 from sealtune.tuning.dispatcher import Dispatcher
 from sealtune.tuning.options import SearchOptions
@@ -33,16 +33,19 @@ def run_search(
     complete. The next run continues the trials that are still running.
     """
     state = trial_store.load_search_state(options.trial_count)
-    values = [trial.value for trial in state.trials if is_own_finished_trial(trial)]
-    best_value = max((value for value in values if value is not None), default=None)
-    finished_count = len(values)
+    stored_trials = list(filter(is_own_finished_trial, state.trials))
+    complete_trials = [trial for trial in stored_trials if trial.value is not None]
+    best_value = max((trial.value or 0 for trial in complete_trials if is_feasible(trial)), default=None)
+    finished_count = len(stored_trials)
 
     def handle_finished_trial(trial: ScheduledTrial) -> None:
         nonlocal best_value, finished_count
         writer.add_trial(trial)
         finished_count += 1
         if trial.value is not None:
-            best_value = max(trial.value, best_value or 0)
+            complete_trials.append(trial.record)
+            if is_feasible(trial.record):
+                best_value = max(trial.value, best_value or 0)
         progress.show_trials(finished_count, best_value)
 
     def handle_state(state: SearchState) -> None:
@@ -57,11 +60,11 @@ def run_search(
     def should_stop() -> bool:
         writer.check_writes()
         trial_store.move_displaced_trials(scheduler.optimizer.study)
-        return best_value is not None and not scheduler.is_running(0) and time.monotonic() > deadline
+        return bool(complete_trials) and not scheduler.is_running(0) and time.monotonic() > deadline
 
     with closing(SearchWriter(trial_store, learner.problem, publisher.add_trial)) as writer:
         scheduler = Scheduler(
-            learner.problem, options, state, handle_finished_trial, handle_state, trial_store.checkpoints
+            learner.problem, options, state, handle_finished_trial, handle_state, trial_store.checkpoints, reporter.warn
         )
         study = scheduler.optimizer.study
         trial_store.optuna_study.sampler, trial_store.optuna_study.pruner = study.sampler, study.pruner

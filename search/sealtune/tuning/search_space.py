@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, Trial
 
 from sealtune.errors import InputError
 from sealtune.storage.trials import PARAMS_KEY
-from sealtune.tuning.coverage import count_values
+from sealtune.tuning.sampling import count_values
 
 NumericDistribution = FloatDistribution | IntDistribution
 
@@ -75,9 +75,15 @@ class SearchSpace:
         return cls(distributions, defaults, custom_names, specs)
 
     def suggest_params(self, trial: Trial) -> dict[str, Any]:
-        params = {name: trial._suggest(name, distribution) for name, distribution in self.distributions.items()}
+        for name, distribution in self.distributions.items():
+            _suggest_value(trial, name, distribution)
+        params = trial.params
         self.check_values(params)
         return params
+
+    def list_suggested_names(self, fixed_params: dict[str, Any]) -> list[str]:
+        """Return the names that a trial can suggest if it was enqueued with `fixed_params`."""
+        return list(self.distributions)
 
     def check_values(self, params: Mapping[str, Any], setting: str = "space") -> None:
         """Raise `InputError` for a value that the learner cannot train with. Zero turns weight decay off."""
@@ -114,6 +120,14 @@ class SearchSpace:
         if isinstance(distribution, CategoricalDistribution):
             return tuple(distribution.choices)
         return distribution.low, distribution.high
+
+
+def _suggest_value(trial: Trial, name: str, distribution: Any) -> None:
+    if isinstance(distribution, CategoricalDistribution):
+        trial.suggest_categorical(name, distribution.choices)
+    else:
+        suggest: Any = trial.suggest_int if isinstance(distribution, IntDistribution) else trial.suggest_float
+        suggest(name, distribution.low, distribution.high, step=distribution.step, log=distribution.log)
 
 
 def build_distribution(name: str, dimension: Mapping[str, Any], log: bool | None) -> BaseDistribution:

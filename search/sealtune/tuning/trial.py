@@ -66,7 +66,8 @@ class ScheduledTrial:
         if self.state == TrialState.FAIL:
             record.user_attrs["failure"] = self.folds[-1].failure if self.folds else record.user_attrs["failure"]
         elif self.state == TrialState.PRUNED:
-            metrics = replace(metrics, partial_val_f1=record.value, folds=len(self.folds))
+            partial_f1 = self.pooled.f1 if self.pooled else record.value
+            metrics = replace(metrics, partial_val_f1=partial_f1, folds=len(self.folds))
             if epochs := self.epoch_metrics:
                 metrics = replace(metrics, epochs_trained=len(epochs), first_fold_f1=record.value)
                 curves = {name: np.array([each[name] for each in epochs if name in each]) for name in epochs[0]}
