@@ -12,26 +12,23 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
 
 import sealtune
 
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 _MAX_NEGATIVE_RATING = -1.5
+TOKENIZER = AutoTokenizer.from_pretrained(PRETRAINED)
 
 
-def read_items(path: Path) -> list[tuple[Tensor, int]]:
-    tokenizer = AutoTokenizer.from_pretrained(PRETRAINED)
+def read_items(path: Path) -> list[tuple[str, int]]:
     rows = [line.split("\t", 2) for line in path.read_text(encoding="utf-8").splitlines()]
-    return [
-        (torch.tensor(tokenizer.encode(text)), int(float(rating) < _MAX_NEGATIVE_RATING)) for _, rating, text in rows
-    ]
+    return [(text, int(float(rating) < _MAX_NEGATIVE_RATING)) for _, rating, text in rows]
 
 
-def collate(items: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
-    sequences, labels = zip(*items, strict=True)
-    return pad_sequence(sequences, batch_first=True), torch.tensor(labels)
+def collate(items: list[tuple[str, int]]) -> tuple[Tensor, Tensor]:
+    texts, labels = zip(*items, strict=True)
+    return TOKENIZER(list(texts), padding=True, truncation=True, return_tensors="pt")["input_ids"], torch.tensor(labels)
 
 
 class Classifier(nn.Module):
@@ -66,5 +63,4 @@ if __name__ == "__main__":
     study = sealtune.tune(read_items(Path(sys.argv[1])), name="negative", trials=2, folds=1, max_epochs=2, **RECIPE)
     print(f"Test {study.test().headline()}")
     sentences = ["I hate this awful service.", "What a wonderful day! " * 30]
-    tokens = AutoTokenizer.from_pretrained(PRETRAINED)(sentences)["input_ids"]
-    print(sealtune.predict(study.promote().uri, tokens))
+    print(sealtune.predict(study.promote().uri, sentences))

@@ -82,10 +82,19 @@ class Preprocessing:
 class Preflight(NamedTuple):
     config: dict[str, Any]
     """What all trials share, as JSON values. Trials are comparable only if it is equal."""
-    outputs: list[float]
-    """A sample of what the user's code computed from fixed rows and a fixed seed."""
     ignored_names: tuple[str, ...] = ()
     """The searched hyperparameters that have no effect on the user's code."""
+
+
+class TrialModels(NamedTuple):
+    """Trained models of one set of params."""
+
+    key: str
+    """Identifies them within their study."""
+    params: Params
+    models: list[FoldModel]
+    logits: Array
+    """The logits that the first model gave the first fold's validation rows. Further rows may follow."""
 
 
 LoadFunctions = Callable[[], Mapping[str, Callable[..., Any]]]
@@ -137,5 +146,5 @@ class Learner(Protocol):
 
     def make_trainer_factory(self) -> TrainerFactory: ...
 
-    def export_models(self, trial: int, params: Params, fold_models: list[FoldModel], run: Runner) -> list[FoldModel]:
-        """Return a trial's models in loadable form. The result is deterministic, since the digest covers it."""
+    def export_models(self, trial: TrialModels, run: Runner) -> list[FoldModel]:
+        """Return the models in loadable form. The result is deterministic, since the digest covers it."""

@@ -105,6 +105,7 @@ def tune(
     loader_workers: int | None = None,
     ray: str | None = None,
     cuda_graphs: bool | None = None,
+    allow_code_change: bool | None = None,
     dry_run: bool | None = None,
     config: str | os.PathLike[str] | None = None,
     quiet: bool = False,
@@ -117,7 +118,7 @@ def tune(
         data: A DataFrame, a path, a map-style Dataset, or a tuple `(inputs, labels)` or `(inputs, labels, groups)`.
         target: The column to predict. Required for a table.
         name: The name of the study and of its MLflow experiment. Default: the file's stem, or "study".
-        positive: The label that F1 is computed for. Default: the rarer of two classes.
+        positive: The label that F1 is computed for. Default: 1 or True, and of other labels the rarer one.
         drop: Columns that are not features.
         keep: Columns that are features even if they look like identifiers or free text.
         category: Columns to read as categories.
@@ -162,7 +163,8 @@ def tune(
         collate_fn: A function from a list of a Dataset's items to `(inputs, labels)`, as for a DataLoader.
         eval_dataset: The rows of `data` without random transforms, for validation, the test and the guard.
         fit: `fit(params, train, validation)`, which returns a trained model; or "trees" or "linear".
-        pickle: Allow the models of `fit`, and `collate_fn`, to be stored with pickle. Default: False.
+        pickle: Store the models of `fit` with pickle, and let a pickle hold data that your code refers to. Default:
+            False.
         standardise: Standardize each feature of a single array. Default: only for the built-in network.
         baselines: Also fit a logistic regression and boosted trees on the same folds. Default: True.
         refit: Train the chosen params once on all development rows, and use that model. Default: only with `time`.
@@ -171,6 +173,7 @@ def tune(
         loader_workers: The number of processes that read a Dataset's items. Default: one per core, up to 8.
         ray: The address of a Ray cluster to train on.
         cuda_graphs: Train many copies of a small `network` on each GPU at once, as CUDA graphs. Default: False.
+        allow_code_change: Resume although your code, or a value that it captures, has changed. Default: False.
         dry_run: Write nothing, and return a `Preview` of the columns and the split. Default: False.
         config: A TOML file of settings.
         quiet: Print no progress and no warnings.
@@ -245,7 +248,7 @@ def seal(
         data: A DataFrame, a path, a map-style Dataset, or a tuple `(inputs, labels)` or `(inputs, labels, groups)`.
         target: The column to predict. Required for a table.
         name: The name of the split and of its MLflow experiment. Default: the file's stem, or "split".
-        positive: The label that F1 is computed for. Default: the rarer of two classes.
+        positive: The label that F1 is computed for. Default: 1 or True, and of other labels the rarer one.
         drop: Columns to remove from `Split.development` and from the model's inputs.
         keep: Columns that the model uses even if they look like identifiers.
         category: Columns to read as categories.

@@ -41,6 +41,7 @@ _TUNE_ONLY_SETTINGS = {
     "refit",
     "ray",
     "dry_run",
+    "allow_code_change",
 }
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -165,6 +166,8 @@ class Settings(LocaleOptions):
     resplit: bool = False
     random_split: bool = False
     dry_run: bool = False
+    allow_code_change: Annotated[bool, Field(exclude=True)] = False
+    """It applies to one call, so it is not stored."""
     slices: Names = ()
     metrics: Names = ()
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from sealtune.candidates.external_model import ExternalModel, load_by_uri
-from sealtune.data.labels import check_positive_is_explicit
 from sealtune.lifecycle.user_rows import UserFrames, UserTensors
 from sealtune.storage.claims import TestResult
 from sealtune.storage.io import translate_storage_errors
@@ -63,8 +62,6 @@ class Split:
         from sealtune.tracking.runs import open_tracking
 
         store = self._store
-        if threshold not in (None, 0.5):  # at 0.5, either choice of the positive class gives the same predictions
-            check_positive_is_explicit(store.manifest.classes, store.manifest.settings.positive, "threshold")
         with translate_storage_errors(), store.lock_exclusive():
             tracking = open_tracking(store)
             model = load_by_uri(model, tracking) if isinstance(model, str) else model

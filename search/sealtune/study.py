@@ -16,7 +16,7 @@ from sealtune.storage.claims import Claim, TestResult
 from sealtune.storage.io import translate_storage_errors
 from sealtune.storage.selection import Rule
 from sealtune.storage.study_store import StudyStore
-from sealtune.storage.trial_metrics import TrialMetrics
+from sealtune.storage.trial_metrics import build_trial_row
 from sealtune.storage.workspace import Workspace, to_directory_name
 from sealtune.tuning.progress import Reporter
 from sealtune_objectives.atomic_write import write_atomic
@@ -60,16 +60,7 @@ class Study:
         import pandas as pd
 
         trials = self.store.trials.list_trials()
-        rows = [
-            {
-                "trial": trial.number,
-                "state": trial.state.name,
-                **trial.params,
-                **TrialMetrics.from_trial(trial).as_dict(),
-            }
-            for trial in trials
-        ]
-        return pd.DataFrame(rows, index=[trial.number for trial in trials])
+        return pd.DataFrame(map(build_trial_row, trials), index=[trial.number for trial in trials])
 
     @property
     def optuna_study(self) -> "optuna.Study":
@@ -118,6 +109,7 @@ class Study:
         min_recall: float | None = None,
         false_alarm_cost: float | None = None,
         miss_cost: float | None = None,
+        allow_code_change: bool = False,
     ) -> dict[str, Any]:
         """Choose the model or the threshold for all later steps, and return the new `summary()`.
 
@@ -133,15 +125,17 @@ class Study:
             min_recall: Maximize validation precision subject to this recall.
             false_alarm_cost: The cost of a false positive. With `miss_cost`, minimize the total validation cost.
             miss_cost: The cost of a false negative.
+            allow_code_change: Train a refit although your code has changed since `tune`.
         """
         from sealtune.candidates.selection import select_candidate
-        from sealtune.lifecycle.extra_models import complete_candidate
+        from sealtune.lifecycle.extra_models import complete_candidate, get_refit_settings
         from sealtune.review.publishing import refresh_studies
 
         constraints = {"threshold": threshold, "min_precision": min_precision, "min_recall": min_recall}
         rule = validate_settings(Rule, constraints | {"false_alarm_cost": false_alarm_cost, "miss_cost": miss_cost})
         with translate_storage_errors(), self.store.lock_exclusive():
-            complete_candidate(self.store, select_candidate(self.store, trial, ensemble, rule), Reporter())
+            candidate = select_candidate(self.store, trial, ensemble, rule)
+            complete_candidate(self.store, candidate, Reporter(), get_refit_settings(self.store, allow_code_change))
         refresh_studies([self.store], Reporter().warn)
         return self.summary()
 
@@ -226,10 +220,10 @@ class Study:
         The candidate's logits are the mean of theirs. In an ensemble they are in the order of `summary()["members"]`,
         whose `weight` is shared by that entry's folds. Each call returns new copies, and reads a pickle of the study.
         """
-        from sealtune.candidates.originals import load_originals
+        from sealtune.candidates.originals import load_user_models
 
         self.store.workspace.make_importable()
-        return load_originals(load_candidate(self.store).model, self.store.path)
+        return load_user_models(load_candidate(self.store).model, self.store.path)
 
     def preprocess(self, data: Any) -> list[Any]:
         """Return `data` as the inputs of each of `load_models()`. A network takes a table as encoded float32 rows.
@@ -269,10 +263,10 @@ class Study:
 
     def _load_complete_candidate(self) -> Candidate:
         """Return the candidate, training its refit first if `tune` was interrupted. Requires the study's lock."""
-        from sealtune.lifecycle.extra_models import complete_candidate
+        from sealtune.lifecycle.extra_models import complete_candidate, get_refit_settings
 
         candidate = load_candidate(self.store)
-        complete_candidate(self.store, candidate, Reporter())
+        complete_candidate(self.store, candidate, Reporter(), get_refit_settings(self.store))
         return candidate
 
     @contextmanager

@@ -118,7 +118,7 @@ def test_preflight_check_stops_a_slow_fit_and_finds_whether_it_has_a_module(monk
 
     monkeypatch.setattr(preflight, "_MAX_FIT_SECONDS", -1)
     check = preflight.run_preflight_check(make_fitter(fit), JOB, "cpu", os.getpid())
-    assert check == preflight.PreflightResult(can_use_gpu=make_model is not dict, is_slow=True)
+    assert check == preflight.PreflightResult(is_pending=True, can_use_gpu=make_model is not dict, is_slow=True)
 
 
 def test_unusable_model_ends_the_search_only_in_its_first_fold():
@@ -142,4 +142,4 @@ def test_module_that_keeps_the_training_device_loads_in_a_process_without_a_gpu(
     fitter = replace(make_fitter(lambda train, _: Network(train.device)), allow_pickle=allow_pickle)
     check = preflight.run_preflight_check(fitter, JOB, "cuda", driver_pid=-1)
     assert check.error_message is None
-    assert len(check.outputs) == 10
+    assert not check.is_pending

@@ -242,7 +242,7 @@ def test_requirements_list_what_prediction_calls_except_an_editable_project(tmp_
     install_package(tmp_path / "site", monkeypatch, "lazy_library", is_editable=False)
     install_package(tmp_path / "project", monkeypatch, "own_project", is_editable=True)
     distributions = {"lazy_library": ["lazy_library"], "own_project": ["own_project"], "sklearn": ["scikit-learn"]}
-    monkeypatch.setattr("sealtune_objectives.function.requirements._get_distributions", lambda: distributions)
+    monkeypatch.setattr("sealtune_objectives.serialization.requirements._get_distributions", lambda: distributions)
     import own_project
 
     def transform(values):

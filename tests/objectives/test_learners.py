@@ -21,7 +21,7 @@ from sealtune.tuning.default_spaces import build_search_space
 from sealtune.tuning.learners import make_learner
 from sealtune_objectives.inference.model import DecisionRule, Model, Schema
 from sealtune_objectives.inference.predictor import Predictor
-from sealtune_objectives.learner import FoldResult, Job, run_in_process
+from sealtune_objectives.learner import FoldResult, Job, TrialModels, run_in_process
 from sealtune_objectives.planning import DeviceInfo
 from support import make_customer_frame
 
@@ -106,7 +106,8 @@ def test_stored_model_reproduces_each_folds_logits_from_raw_rows(case, tmp_path)
     schema = Schema(preprocessing.input_kind, preprocessing.input_schema, case.table.classes)
 
     def export_model(learner):
-        fold_models = learner.export_models(0, params, [result.model for result in case.results], run_in_process)
+        trial = TrialModels("0", params, [result.model for result in case.results], case.results[0].logits)
+        fold_models = learner.export_models(trial, run_in_process)
         return Model(schema, preprocessing.build_members(fold_models), DecisionRule([0.0] * len(schema.classes)))
 
     model = export_model(reopened)

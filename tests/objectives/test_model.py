@@ -41,7 +41,7 @@ def make_lightgbm_member(weight, validation_fold):
     config = fit_levels(TableInputs(FRAME, TABLE_SCHEMA))
     inputs = build_feature_frame(config, FRAME)
     classifier = lightgbm.LGBMClassifier(n_estimators=5, verbose=-1, n_jobs=1).fit(inputs, LABELS)
-    kind, parameters = serialize_model(classifier, inputs[:2], classifier.predict_proba, allow_pickle=False)
+    kind, parameters = serialize_model(classifier, inputs[:2], classifier.predict_proba, "native")
     member = Member(kind, Preprocessor("feature_frame", config), parameters, weight, validation_fold)
     return member, classifier.predict(inputs, raw_score=True)
 

@@ -4,7 +4,6 @@ import warnings
 from argparse import Namespace
 from pathlib import Path
 
-import numpy as np
 import optuna
 import pytest
 import torch
@@ -39,40 +38,6 @@ def test_hyperparameter_that_applies_with_one_choice_is_not_reported_as_ignored(
     assert Case(build, optimizer=make_optimizer, space=space).run_preflight_check().ignored_names == ("unused",)
 
 
-@pytest.mark.system
-def test_preflight_outputs_show_changed_arguments_of_the_recipe():
-    def compute_outputs(smoothing=0.01, momentum=0.9, min_rate=1e-6):
-        arguments = Namespace(momentum=momentum, min_rate=min_rate)
-        case = Case(
-            build,
-            loss=nn.CrossEntropyLoss(label_smoothing=smoothing),
-            optimizer=lambda module, _: torch.optim.Adam(module.parameters(), betas=(arguments.momentum, 0.999)),
-            scheduler=lambda optimizer, steps: torch.optim.lr_scheduler.CosineAnnealingLR(
-                optimizer, steps, arguments.min_rate
-            ),
-        )
-        return case.run_preflight_check().outputs
-
-    expected = compute_outputs()
-    assert compute_outputs() == expected
-    for change in ({"smoothing": 0.02}, {"momentum": 0.8}, {"min_rate": 1e-5}):
-        assert not np.allclose(compute_outputs(**change), expected, rtol=1e-4, atol=1e-4), change
-
-
-@pytest.mark.parametrize(
-    ("loss", "expected"),
-    [
-        (nn.CrossEntropyLoss(label_smoothing=0.1), True),
-        (nn.BCEWithLogitsLoss, True),
-        (nn.CrossEntropyLoss(weight=torch.tensor([1.2, 1.0])), False),
-        (nn.BCEWithLogitsLoss(pos_weight=torch.tensor(0.8)), False),
-        (lambda outputs, labels: nn.functional.cross_entropy(outputs.main, labels), False),
-    ],
-)
-def test_loss_is_symmetric_only_without_class_weights(loss, expected):
-    assert recipe.is_symmetric_loss(loss) == expected
-
-
 def test_loss_that_broadcasts_one_logit_gets_two_outputs():
     def compute_loss(outputs, labels):
         return -(outputs.log_softmax(1) * nn.functional.one_hot(labels, 2)).sum(1).mean()
@@ -84,14 +49,6 @@ def test_loss_that_pairs_each_row_with_every_label_is_refused():
     case = Case(build, loss=lambda outputs, labels: (outputs.sigmoid() - labels).square().mean())
     with pytest.raises(LearnerError, match=r"not lower for correct logits.*shape \(4, 1\)"):
         case.run_preflight_check()
-
-
-def test_class_weights_are_refused_if_label_0_is_positive_by_default():
-    inputs, labels = make_rows()
-    loss = nn.CrossEntropyLoss(weight=torch.tensor([3.0, 1.0]))
-    with pytest.raises(sealtune.InputError, match=r"label 0 as class index 1.*`positive=1`"):
-        sealtune.tune((inputs, 1 - labels), network=build, loss=loss, **SETTINGS)
-    assert not sealtune.studies()
 
 
 def test_class_weight_of_a_function_space_is_refused_with_a_custom_loss():

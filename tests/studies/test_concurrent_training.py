@@ -1,7 +1,7 @@
 """Concurrent CUDA graphs. Without a GPU, a slot that records and replays torch's operations stands in for a graph."""
 
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from network_support import Case
-from sealtune_objectives.learner import FoldResult, Job
-from sealtune_objectives.module import concurrent, graph_check, training
+from sealtune_objectives.learner import FoldResult, Job, run_in_process
+from sealtune_objectives.module import concurrent, graph_check
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -72,7 +72,6 @@ def plan(request, monkeypatch):
     if request.param == "cpu":
         for module in (concurrent, graph_check):
             monkeypatch.setattr(module, "CudaSlot", RecordingSlot)
-        monkeypatch.setattr(training, "pool_dropout_masks", lambda _: None)
     monkeypatch.setattr(graph_check, "configure_torch", lambda _: None)
     return ExecutionPlan(request.param, slots=1, has_resident_rows=True)
 
@@ -170,7 +169,9 @@ def test_check_reports_a_failed_capture(plan):
 def test_slot_count_follows_from_the_measured_memory(check_result, expected, monkeypatch):
     learner = Case(Network).learner
     learner.workers_per_gpu = 4
-    learner._options = replace(learner._options, choose_device=lambda _: GPU)
+    learner._options = replace(
+        learner._options, choose_device=lambda _: GPU, start_process=lambda: nullcontext(run_in_process)
+    )
     monkeypatch.setattr(graph_check, "check_graphs", lambda *_: check_result)
     learner._check_graphs()
     plan = learner.plan_execution(GPU, job_count=100, max_concurrent_jobs=60)

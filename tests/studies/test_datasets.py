@@ -3,11 +3,13 @@
 import json
 import multiprocessing
 import os
+import pickle
 import random
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -19,12 +21,15 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import sealtune
 from sealtune.data.arrays import DatasetSource
+from sealtune.data.collate import dump_collate_fn
 from sealtune.lifecycle.digests import Digests
 from sealtune.lifecycle.inputs import load_sources, start_loaders
 from sealtune.settings import Settings
 from sealtune_objectives.datasets import loaders
-from sealtune_objectives.datasets.stored_rows import StoredRows
+from sealtune_objectives.datasets.stored_rows import StoredRows, list_items
 from sealtune_objectives.inference.collation import Collator, split_batch
+from sealtune_objectives.inference.members import load_member
+from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.learner import Job
 from sealtune_objectives.module.batches import FoldBatches
 from sealtune_objectives.module.builder import Builder
@@ -145,18 +150,88 @@ def load_dataset(data, collate_fn=None, eval_dataset=None, test_data=None, **set
     return load_sources([DatasetSource(data, eval_dataset, collate_fn), None, test_data], settings)[0]
 
 
+def store_collate_fn(items, collate_fn, directory, allows_data=False):
+    rows = load_dataset(items, collate_fn).tensors
+    StoredRows.write(directory, rows)
+    return Collator(
+        json.loads(json.dumps(rows.schema)), dump_collate_fn(collate_fn, StoredRows(directory), allows_data)
+    )
+
+
 @pytest.mark.parametrize("collate_fn", [pad_tokens, pad_with_lengths, pad_with_mask, truncate_and_pad_to_multiple])
-def test_stored_rules_equal_collate_fn_on_unseen_lengths_and_on_padded_batches(collate_fn):
-    schema = json.loads(json.dumps(load_dataset(make_sequences(60), collate_fn).tensors.schema))
-    collator = Collator(schema)
+def test_stored_collate_fn_takes_unseen_lengths_and_passes_a_collated_batch_through(collate_fn, tmp_path):
+    collator = store_collate_fn(make_sequences(60, lengths=(5, 6)), collate_fn, tmp_path)
     items = [make_sequences(1, lengths=(length, length + 1))[0] for length in (100, 17, 8, 1)]
     expected = [{name: array[0] for name, array in split_batch(collate_fn([item]), 1)[1].items()} for item in items]
-    requests = [items, [tokens.tolist() for tokens, _ in items], pd.DataFrame({"x": [item[0] for item in items]})]
-    if collate_fn is not pad_tokens:
-        requests.append(split_batch(collate_fn(items), len(items))[1])
-    assert "pickle" not in schema["collation"]
-    for rows in requests:
-        np.testing.assert_equal(list(map(collator.collate_row, collator.read_items(rows))), expected)
+    for rows in [items, [tokens.tolist() for tokens, _ in items], pd.DataFrame({"x": [item[0] for item in items]})]:
+        np.testing.assert_equal(list(collator.iter_rows(rows)), expected)
+    batch = split_batch(collate_fn(items), len(items))[1]
+    np.testing.assert_equal(list(collator.iter_rows(batch)), list_items(batch))
+
+
+TEXTS = convert_to_texts(make_sequences(300))
+WORDS = [(text.replace(" ", "_"), label) for text, label in TEXTS]
+
+
+def make_capturing_collate_fn(captured):
+    def collate(items):
+        assert captured is not None
+        return tokenize_texts([(text.replace("_", " "), label) for text, label in items])
+
+    return collate
+
+
+@pytest.mark.parametrize(
+    "captured",
+    [
+        TEXTS,
+        dict(TEXTS),
+        dict(WORDS),
+        dict(enumerate(text for text, _ in TEXTS)),
+        {"nested": [pd.DataFrame(TEXTS)]},
+        np.zeros((300, 2)),
+        SimpleNamespace(rows=TensorDataset(torch.zeros(300))),
+    ],
+    ids=["list", "dict", "single words", "by index", "frame", "array", "Dataset"],
+)
+def test_collate_fn_that_refers_to_rows_is_refused_unless_pickle_is_set(captured, tmp_path):
+    with pytest.raises(sealtune.InputError, match=r"cannot be stored with the model.* of 300 entries.*`pickle=True`"):
+        store_collate_fn(WORDS, make_capturing_collate_fn(captured), tmp_path)
+    assert list(store_collate_fn(WORDS, make_capturing_collate_fn(captured), tmp_path, True).iter_rows(["7"]))
+
+
+def test_collate_fn_may_refer_to_a_vocabulary_and_a_slice_omits_its_base(tmp_path):
+    vocabulary, base = {f"word{index}": index for index in range(5000)}, torch.arange(1000.0) + 0.123
+    collator = store_collate_fn(TEXTS, make_capturing_collate_fn([vocabulary, list(vocabulary), base[:2]]), tmp_path)
+    assert next(collator.iter_rows(["7 9"]))["0"].tolist() == [7, 9]
+    assert base[500:504].numpy().tobytes() not in pickle.dumps(collator)
+
+
+def test_pickle_of_another_python_version_names_both_versions():
+    with pytest.raises(ValueError, match=r"pickled under Python 3\.2, which Python 3\.\d+ cannot run"):
+        load_member("pickled_module", Parameters(payload=b"", options={"python": "3.2"}))
+
+
+class PatchNetwork(nn.Module):
+    """Its `forward` branches on the length, and truncates."""
+
+    def __init__(self, *_):
+        super().__init__()
+        self.embed, self.patch, self.head = nn.Embedding(40, 8), nn.Conv1d(8, 8, 4, stride=4), nn.Linear(8, 1)
+
+    def forward(self, tokens):
+        if tokens.shape[1] % 4:
+            tokens = nn.functional.pad(tokens, (0, -tokens.shape[1] % 4))
+        return self.head(self.patch(self.embed(tokens[:, :32]).transpose(1, 2)).amax(dim=2))
+
+
+@pytest.mark.parametrize("learner", [{"network": PatchNetwork, "max_epochs": 1}, {"fit": lambda *_: PatchNetwork()}])
+def test_stored_model_equals_its_module_on_lengths_that_no_training_row_has(learner, databases):
+    items = make_sequences(200, lengths=(8, 9))
+    study = sealtune.tune(items, collate_fn=pad_tokens, trials=1, folds=1, workers=0, **learner)
+    rows, (module,) = [[9] * length + [7] for length in (2, 25, 60)], study.load_models()
+    expected = [module(torch.tensor([row])).sigmoid().item() for row in rows]
+    np.testing.assert_allclose(study.predict(rows)["probability_1"], expected, atol=1e-6)
 
 
 class SequenceDataset(list):
@@ -172,7 +247,6 @@ class SequenceDataset(list):
         (lambda items: (pad_tokens(items)[0].T, pad_tokens(items)[1]), "batch_first=True"),
         (lambda items: (*pad_tokens(items), [len(tokens) for tokens, _ in items]), "as its last value"),
         (lambda items: (pad_tokens(items)[0], 1 - pad_tokens(items)[1]), r"labels \[0\] it returned \[1\]"),
-        (lambda items: (pad_tokens(items)[0] + 1, pad_tokens(items)[1]), "computes input '0'.*`pickle=True`"),
         (lambda items: pad_tokens(items)[0], r"must return \(inputs, labels\)"),
         (lambda items: (pack_padded_sequence(*pad_with_lengths(items)[0], True), [0]), "PackedSequence"),
         (SequenceDataset(make_sequences(2)).collate, "method of a Dataset"),
@@ -262,11 +336,6 @@ def test_loader_processes_hash_and_store_the_same_rows(collate_fn, tmp_path, mon
     assert [row.tolist() for row in stored] == [tokens.tolist() for tokens, _ in items]
 
 
-def test_rows_that_are_all_padded_to_one_multiple_may_be_longer_later():
-    (part, *_) = load_dataset(make_sequences(60, lengths=(2, 7)), truncate_and_pad_to_multiple).tensors.schema["parts"]
-    assert (part["shape"], part["variable_axes"]) == ([8], [0])
-
-
 def test_loaders_exit_when_the_driver_is_killed():
     script = "from sealtune_objectives.datasets.loaders import *; p = LoaderPool(str, 2); os.kill(os.getpid(), 9)"
     # The loaders inherit stdout, so it is closed only once they have exited.
@@ -308,9 +377,7 @@ def test_packed_lstm_is_tuned_tested_and_served_on_unseen_lengths(databases):
 @pytest.mark.system
 def test_pickled_tokenizer_and_unmasked_network_predict_each_row_alone(databases):
     items = convert_to_texts(make_sequences(500))
-    study = sealtune.tune(
-        items, collate_fn=tokenize_texts, network=UnmaskedPooling, space=SPACE, pickle=True, **SETTINGS
-    )
+    study = sealtune.tune(items, collate_fn=tokenize_texts, network=UnmaskedPooling, space=SPACE, **SETTINGS)
     assert study.test().f1 > 0.9
     texts = ["7 9", "9 " * 50, "6 8 9"]
     alone = pd.concat([study.predict([text]) for text in texts], ignore_index=True)

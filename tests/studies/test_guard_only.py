@@ -20,6 +20,7 @@ from sklearn.preprocessing import LabelEncoder, StandardScaler
 
 import sealtune
 from sealtune.cli.views import build_test_view
+from sealtune.data.labels import find_classes
 from sealtune.storage.claims import Claim
 from support import QUICK, create_client, find_runs, make_customer_frame, run_cli
 
@@ -211,23 +212,21 @@ def test_constant_predictions_do_not_spend_the_test():
 
 
 @pytest.mark.parametrize("dtype", [int, bool])
-def test_threshold_requires_positive_if_label_one_is_the_majority(dtype):
+def test_label_one_in_over_two_thirds_of_the_rows_requires_positive(dtype):
     frame = FRAME.assign(churned=(FRAME.churned == "no").astype(dtype))
-    split = sealtune.seal(frame, target="churned")
+    with pytest.raises(sealtune.InputError, match=f"`positive={dtype(0)}`.*`positive={dtype(1)}`"):
+        sealtune.seal(frame, target="churned")
+    split = sealtune.seal(frame, target="churned", positive=dtype(1))
     model, sealed = fit_model(split), frame.drop(split.development.index)
-    with pytest.raises(sealtune.InputError, match=f"`positive={dtype(1)}`"):
-        split.test(model, threshold=0.3)
-    result = sealtune.seal(frame, target="churned", name="explicit", positive=dtype(1)).test(model, threshold=0.3)
+    result = split.test(model, threshold=0.3)
     assert result.f1 == pytest.approx(f1_score(sealed.churned, model.predict_proba(sealed[COLUMNS])[:, 1] > 0.3))
 
 
-def test_select_requires_positive_if_label_one_is_the_majority():
-    frame = FRAME.assign(churned=(FRAME.churned == "no").astype(int))
-    study = sealtune.tune(frame, **QUICK | {"trials": 1})
-    for rule in ({"threshold": 0.3}, {"min_recall": 0.9}, {"false_alarm_cost": 1, "miss_cost": 5}):
-        with pytest.raises(sealtune.InputError, match="would apply to label 0"):
-            study.select(**rule)
-    assert study.select(0)["trial"] == 0
+@pytest.mark.parametrize("labels", [(0, 1), (-1, 1), (False, True), ("FALSE", "TRUE"), (0.0, 1.0)])
+@pytest.mark.parametrize("one_count", [20, 54, 66])
+def test_label_one_is_positive_although_it_is_not_the_rarer(labels, one_count):
+    column = pd.Series([labels[1]] * one_count + [labels[0]] * (100 - one_count))
+    assert [label["value"] for label in find_classes(column, None, is_declared=False)] == list(labels)
 
 
 def test_reopened_split_keeps_free_text_as_a_feature():

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import sealtune
-from sealtune_objectives.training.originals import dump_original, load_original
+from sealtune_objectives.serialization.pickled_models import dump_model, load_model
 from support import make_customer_frame
 
 SETTINGS = {"trials": 1, "folds": 2, "workers": 0, "quiet": True}
@@ -46,12 +46,12 @@ def test_modules_of_a_network_study_reproduce_its_predictions_and_can_be_trained
     )
     modules = study.load_models()
     assert [(type(module), module.training) for module in modules] == [(TiedNetwork, False)] * 2
-    member_inputs = study.preprocess(frame)
+    frame.rename(columns=str.upper).to_csv("rows.csv", sep=";", index=False)
+    member_inputs = study.preprocess("rows.csv")
     expected = study.predict(frame).probability_yes
     np.testing.assert_allclose(compute_mean_probability(modules, member_inputs), expected, atol=1e-5)
     module = modules[0]
     assert module.first.weight is module.second.weight
-    assert "forward" not in vars(module.dropout)
     module.train()(torch.tensor(member_inputs[0])).sum().backward()
     assert all(parameter.grad is not None for parameter in module.parameters())
 
@@ -127,10 +127,10 @@ def test_pickle_omits_a_table_that_the_class_refers_to():
         def get_rows(self):
             return rows
 
-    content = dump_original(Holder(), {})
+    content = dump_model(Holder(), {})
     assert rows[:4].tobytes() not in content
     with pytest.raises(ImportError, match="Holder cannot be imported"):
-        load_original(content, {})
+        load_model(content, {})
 
 
 def test_built_in_network_is_refused(study):

@@ -86,9 +86,7 @@ def test_new_study_is_removed_if_its_first_fold_fails_the_preflight_check(databa
 
 @pytest.mark.system
 @pytest.mark.parametrize("has_reports", [False, True])
-def test_slow_fit_is_repeated_on_resumption_only_to_compare_a_changed_object(
-    databases, monkeypatch, capsys, has_reports
-):
+def test_slow_fit_is_not_repeated_on_resumption_and_a_changed_object_is_refused(databases, monkeypatch, has_reports):
     calls_path = Path("calls").absolute()
 
     def tune_estimator(estimator, trial_count):
@@ -106,12 +104,8 @@ def test_slow_fit_is_repeated_on_resumption_only_to_compare_a_changed_object(
     monkeypatch.setattr("sealtune_objectives.function.preflight._MAX_FIT_SECONDS", -1)
     assert tune_estimator(LogisticRegression(), 1) == (1 if has_reports else 2)
     assert tune_estimator(LogisticRegression(), 2) == 1
-    if has_reports:
-        assert tune_estimator(LogisticRegression(C=0.01), 3) == 1
-        assert "differ from when the study was created: 'fit > estimator'." in capsys.readouterr().err
-    else:
-        with pytest.raises(sealtune.InputError, match="gives other results, and these objects differ"):
-            tune_estimator(LogisticRegression(C=0.01), 3)
+    with pytest.raises(sealtune.InputError, match="your code changed in 'fit > estimator'"):
+        tune_estimator(LogisticRegression(C=0.01), 3)
 
 
 def test_pruner_stops_a_fit_function_in_the_calling_process_at_the_same_report(databases):
@@ -229,7 +223,7 @@ def build(input_shape, n_outputs, dropout, norm):
 
 def augment(batch):
     if "BLOCK_AT" in os.environ:  # write a checkpoint before every step
-        checkpoints = importlib.import_module("sealtune_objectives.module.checkpoints")
+        checkpoints = importlib.import_module("sealtune_objectives.training.checkpoints")
         checkpoints._MIN_INTERVAL_SECONDS, checkpoints._MAX_WRITING_FRACTION = 0, float("inf")
     if len(batch) > 100:  # an epoch is one such batch, and those of the preflight check are smaller
         record_epoch()

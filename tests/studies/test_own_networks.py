@@ -16,8 +16,9 @@ from torch import nn
 import sealtune
 import sequence_networks
 from network_support import Case, make_rows
+from sealtune_objectives.inference.members import load_member
 from sealtune_objectives.inference.program import load_program
-from sealtune_objectives.learner import run_in_process
+from sealtune_objectives.learner import TrialModels, run_in_process
 from sealtune_objectives.problem import LearnerError
 from support import assert_stores_agree, find_runs, make_customer_frame, run_cli
 
@@ -150,19 +151,13 @@ def test_preflight_check_finds_a_single_nan_input():
         Case(lambda *_: nn.Linear(8, 1), (inputs, labels)).run_preflight_check()
 
 
-def test_preflight_outputs_are_seeded_reflect_augment_and_leave_global_state_unchanged():
-    def compute_outputs(scale):
-        def augment(batch):
-            return batch + scale * (random.random() + np.random.random())  # noqa: NPY002
-
-        return Case(lambda *_: nn.Linear(8, 1), augment=augment).run_preflight_check().outputs
-
+def test_preflight_check_leaves_global_state_unchanged():
     def get_global_state():
         is_fast_path_enabled = torch.backends.mha.get_fastpath_enabled()
         return random.getstate(), torch.get_rng_state().tolist(), logging.getLogger("torch").level, is_fast_path_enabled
 
     expected_state = get_global_state()
-    assert compute_outputs(1) == compute_outputs(1) != compute_outputs(2)
+    Case(lambda *_: nn.Linear(8, 1), augment=lambda batch: batch + random.random()).run_preflight_check()
     assert get_global_state() == expected_state
 
 
@@ -202,8 +197,9 @@ def test_stored_network_reproduces_its_logits_and_its_graph_holds_no_weights(bui
     result = case.train_fold()
     inputs, labels = (array[case.validation] for array in case.data)
     assert f1_score(labels, result.logits.argmax(axis=1)) > 0.8
-    ((_, stored),) = case.learner.export_models(0, case.params, [result.model], run_in_process)
-    np.testing.assert_allclose(load_program(stored.payload, stored.tensors)([inputs]), result.logits, atol=1e-4)
+    trial = TrialModels("0", case.params, [result.model], result.logits)
+    ((kind, stored),) = case.learner.export_models(trial, run_in_process)
+    np.testing.assert_allclose(load_member(kind, stored)(inputs), result.logits, atol=1e-4)
     with zipfile.ZipFile(io.BytesIO(stored.payload)) as archive:
         tensor_sizes = [part.file_size for part in archive.infolist() if re.search(r"/(weight|tensor)_", part.filename)]
     assert set(tensor_sizes) == {0}
@@ -279,11 +275,11 @@ SETTINGS = {"target": "churned", "name": "s", "folds": 1, "workers": 0, "baselin
 @pytest.mark.system
 def test_edited_network_is_rejected_and_column_major_weights_are_stored():
     study = sealtune.tune(make_customer_frame(), network=make_mlp_builder(), trials=2, **SETTINGS)
-    with pytest.raises(sealtune.InputError, match="network has changed"):
+    with pytest.raises(sealtune.InputError, match="your code changed in 'network > activation'"):
         sealtune.tune(make_customer_frame(), network=make_mlp_builder(nn.Tanh), trials=2, **SETTINGS)
     edited = sealtune.Study("s")
     edited.store.functions.register(make_mlp_builder(nn.Tanh))
-    with pytest.raises(sealtune.InputError, match="network has changed"):
+    with pytest.raises(sealtune.InputError, match="If the network was edited, undo that"):
         edited.select(trial=1 - study.summary()["trial"])
     assert study.test().f1 > 0.55
 

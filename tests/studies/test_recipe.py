@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +10,14 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 
 import sealtune
 from network_support import Case, make_rows
 from sealtune_objectives.learner import Job
-from sealtune_objectives.module import checkpoints
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import LearnerError
+from sealtune_objectives.training import checkpoints
 
 
 def build(input_shape, n_outputs, dropout, norm):
@@ -130,16 +132,64 @@ class Preempted(BaseException):
     pass
 
 
-@pytest.mark.parametrize("steps_per_run", [2, 7])
-def test_fold_that_is_interrupted_repeatedly_equals_an_uninterrupted_one(steps_per_run, tmp_path, monkeypatch):
-    def augment(inputs):
-        return inputs * random.uniform(0.9, 1.1) + torch.randn_like(inputs) * np.random.rand()  # noqa: NPY002
+NOISE_GENERATOR = np.random.default_rng(0)
 
-    def make_optimizer(module, params):
-        return torch.optim.AdamW(module.parameters(), weight_decay=params["weight_decay"])
 
-    recipe = {"augment": augment, "optimizer": make_optimizer, "scheduler": make_one_cycle}
-    case = Case(build, space={"norm": "batch"}, max_epochs=4, **recipe)
+def augment_randomly(inputs):
+    scale = random.uniform(0.9, 1.1) * NOISE_GENERATOR.uniform(0.9, 1.1)
+    return inputs * scale + torch.randn_like(inputs) * np.random.rand()  # noqa: NPY002
+
+
+class CountingNetwork(nn.Module):
+    def __init__(self, input_shape, n_outputs, dropout, norm):
+        super().__init__()
+        self.body = build(input_shape, n_outputs, dropout, norm)
+        nn.utils.parametrizations.spectral_norm(self.body[0])
+        self.step_count, self.generator = 0, torch.Generator().manual_seed(0)
+
+    def forward(self, rows):
+        self.step_count += self.training
+        return self.body(rows + self.training * torch.rand((), generator=self.generator) / (self.step_count + 1))
+
+
+class DecayingSgd(torch.optim.SGD):
+    def __init__(self, module, params):
+        super().__init__(module.parameters(), 0.1, momentum=0.9)
+        self.module, self.step_count = module, 0
+
+    def step(self):
+        self.step_count += 1
+        self.module.body[-1].bias.grad /= self.step_count
+        super().step()
+
+
+class DelayedScheduler(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, total_steps):
+        self.successor = lr_scheduler.CosineAnnealingLR(optimizer, total_steps)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return self.base_lrs
+
+    def step(self):
+        return super().step() if self.last_epoch < 3 else self.successor.step()
+
+
+def make_adamw(module, params):
+    return torch.optim.AdamW(module.parameters(), weight_decay=params["weight_decay"])
+
+
+@pytest.mark.parametrize(
+    ("steps_per_run", "network", "recipe"),
+    [
+        (2, build, {"optimizer": make_adamw, "scheduler": make_one_cycle}),
+        (7, CountingNetwork, {"optimizer": DecayingSgd, "scheduler": DelayedScheduler}),
+    ],
+)
+def test_fold_that_is_interrupted_repeatedly_equals_an_uninterrupted_one(
+    steps_per_run, network, recipe, tmp_path, monkeypatch
+):
+    case = Case(network, space={"norm": "batch"}, max_epochs=4, augment=augment_randomly, **recipe)
     expected = case.train_fold()
 
     save = checkpoints.Checkpointer.save
@@ -171,3 +221,26 @@ def test_short_fold_writes_no_checkpoint(tmp_path):
     *_, result = case.learner.make_trainer_factory()(ExecutionPlan("cpu", slots=1), 0).advance([job], 100)
     assert result.failure is None
     assert not (tmp_path / "checkpoint").exists()
+
+
+def test_fold_that_cannot_be_pickled_trains_with_a_warning(tmp_path, monkeypatch):
+    def build_with_lock(*arguments):
+        module = build(*arguments)
+        module.lock = threading.Lock()
+        return module
+
+    monkeypatch.setattr(checkpoints, "_MIN_INTERVAL_SECONDS", 0)
+    case = Case(build_with_lock, max_epochs=1)
+    job = Job(0, 0, case.params, seed=0, checkpoint_directory=str(tmp_path / "checkpoint"))
+    with pytest.warns(UserWarning, match="checkpoint cannot be written.*lock"):
+        *_, result = case.learner.make_trainer_factory()(ExecutionPlan("cpu", slots=1), 0).advance([job], 100)
+    assert result.failure is None
+
+
+def test_gradient_checkpointing_does_not_change_the_weights():
+    class Recomputing(nn.Sequential):
+        def forward(self, rows):
+            return checkpoint(super().forward, rows, use_reentrant=False)
+
+    actual = Case(lambda *arguments: Recomputing(*build(*arguments)), max_epochs=2).train_fold()
+    np.testing.assert_array_equal(actual.logits, Case(build, max_epochs=2).train_fold().logits)

@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import json
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -12,8 +14,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import sealtune
-from sealtune.lifecycle.code_fingerprint import CodeFingerprint
 from sealtune_objectives.problem import LearnerError
+from sealtune_objectives.serialization.fingerprint import compute_fingerprint
 from sealtune_objectives.serialization.user_code import Snapshot, check_not_shared, is_user_module
 
 SETTINGS = {"name": "own", "trials": 1, "folds": 2, "workers": 0, "quiet": True}
@@ -136,7 +138,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 import library
 
-STARTED = time.time()
+STARTED = 0
 UNUSED = 1
 LIMIT = 100
 OPTIONS = dict(max_iter=50)
@@ -180,11 +182,16 @@ def load_project(load_module, edit=("project", "", "")):
     return module.fit
 
 
+def list_changes(before, after):
+    before, after = (compute_fingerprint({"fit": function}) for function in (before, after))
+    return [path for path in before | after if before.get(path) != after.get(path)]
+
+
 @pytest.mark.parametrize("edit", EDITS)
 def test_the_fingerprint_names_an_edit(load_module, edit):
-    stored = CodeFingerprint.from_functions({"fit": load_project(load_module)})
-    edited = CodeFingerprint.from_functions({"fit": load_project(load_module, EDITS[edit])})
-    (path,) = edited.list_code_changes(stored)
+    stored = compute_fingerprint({"fit": load_project(load_module)})
+    edited = compute_fingerprint({"fit": load_project(load_module, EDITS[edit])})
+    (path,) = [path for path in stored if stored[path] != edited[path]]
     assert EDITS[edit][3] in path
 
 
@@ -193,39 +200,106 @@ def test_the_fingerprint_names_an_edit(load_module, edit):
     [("", ""), ("a comment", "another"), ("Documentation", "Text"), ("UNUSED = 1", "\n\nUNUSED = 2")],
 )
 def test_the_fingerprint_ignores_comments_line_numbers_and_unused_globals(load_module, old, new):
-    stored = CodeFingerprint.from_functions({"fit": load_project(load_module)})
-    edited = CodeFingerprint.from_functions({"fit": load_project(load_module, ("project", old, new))})
-    assert edited.code == stored.code
+    stored = compute_fingerprint({"fit": load_project(load_module)})
+    assert compute_fingerprint({"fit": load_project(load_module, ("project", old, new))}) == stored
 
 
-def test_code_without_source_is_compared_only_under_the_same_python(monkeypatch):
-    def compute_fingerprint(source):
+CAPTURED_VALUES = """
+import argparse, collections, enum, functools, logging, pathlib, re, threading
+import numpy as np, pandas as pd, torch
+from sklearn.linear_model import LogisticRegression
+
+class Slotted:
+    __slots__ = ["value"]
+    def __init__(self, value):
+        self.value = value
+
+def make_linear(bias):
+    layer = torch.nn.Linear(3, 3).bfloat16()
+    torch.nn.init.zeros_(layer.weight), torch.nn.init.constant_(layer.bias, bias)
+    return torch.nn.utils.parametrize.register_parametrization(layer, "weight", torch.nn.Tanh())
+
+def make_values(x):
+    return {
+        "array": np.where(np.arange(100_000) == 777, x, 0.0),
+        "tensor": torch.arange(100_000).eq(777) * x,
+        "frame": pd.DataFrame({"text": ["a"] * 5000 + [str(x)] + ["b"] * 5000}),
+        "vocabulary": {f"word{index}": index * (x if index == 4321 else 1) for index in range(5000)},
+        "set": {"a", "b", "c", str(x)},
+        "namespace": argparse.Namespace(decay=x, lock=threading.Lock(), log=logging.getLogger("mine")),
+        "estimator": LogisticRegression(C=x),
+        "module": make_linear(x),
+        "slots": Slotted(x),
+        "partial": functools.partial(round, ndigits=x),
+        "deque": collections.deque([x]),
+        "enum": enum.Enum("Mode", ["a", "b"])(x),
+        "pattern": re.compile(str(x)),
+        "path": pathlib.Path(str(x)),
+        "generator": np.random.default_rng(x),
+    }
+
+def fingerprint_values(x):
+    from sealtune_objectives.serialization.fingerprint import compute_fingerprint
+    return {name: compute_fingerprint({"fit": lambda value=value: value}) for name, value in make_values(x).items()}
+"""
+
+
+def test_the_fingerprint_covers_all_of_each_captured_value_and_is_equal_in_another_process(load_module):
+    project = load_module(CAPTURED_VALUES)
+    expected, changed = project.fingerprint_values(1), project.fingerprint_values(2)
+    assert [name for name in expected if expected[name] == changed[name]] == []
+    script = "import json, project; print(json.dumps(project.fingerprint_values(1)))"
+    assert json.loads(subprocess.check_output([sys.executable, "-c", script])) == expected
+
+
+def test_code_without_source_is_compared_by_its_bytecode():
+    def define_function(source):
         namespace = {"__name__": "__main__"}
         exec(source, namespace)
-        return CodeFingerprint.from_functions({"fit": namespace["fit"]})
+        return namespace["fit"]
 
-    stored = compute_fingerprint("def fit(x): return x + 1")
-    assert compute_fingerprint("def fit(x): return x - 1").list_code_changes(stored) == ["fit"]
-    monkeypatch.setattr(sys.implementation, "cache_tag", "cpython-399")
-    assert compute_fingerprint("def fit(x): return x + 1").list_code_changes(stored) == []
+    original = define_function("def fit(x): return x + 1")
+    assert list_changes(original, define_function("def fit(x): return x + 1")) == []
+    assert list_changes(original, define_function("def fit(x): return x - 1")) == ["fit"]
 
 
-@pytest.mark.system
-def test_a_study_resumes_with_unchanged_code_and_refuses_other_source_or_behavior(load_module):
+def test_an_edit_stops_the_resume_unless_it_is_allowed_and_each_trial_records_its_code(load_module, databases):
+    def tune_project(trial_count, edit=("project", "", ""), **settings):
+        fit = load_project(load_module, edit)
+        return sealtune.tune(make_arrays(), fit=fit, **SETTINGS | settings | {"trials": trial_count, "folds": 1})
+
     Path("c.txt").write_text("1")
-    sealtune.tune(make_arrays(), fit=load_project(load_module), **SETTINGS)
-    assert len(sealtune.tune(make_arrays(), fit=load_project(load_module), **SETTINGS | {"trials": 2}).trials) == 2
-    with pytest.raises(sealtune.InputError, match=r"your code changed in '.*make_model'"):
-        sealtune.tune(make_arrays(), fit=load_project(load_module, EDITS["helper"]), **SETTINGS)
-    Path("c.txt").write_text("0.01")
-    with pytest.raises(sealtune.InputError, match="gives other results"):
-        sealtune.tune(make_arrays(), fit=load_project(load_module), **SETTINGS)
+    tune_project(1, space={"unused": (0.0, 1.0)})
+    settings = {"space": {"unused": (0.0, 1.0)}, "edit": EDITS["helper"]}
+    with pytest.raises(sealtune.InputError, match=r"your code changed in '.*make_model'.*`allow_code_change=True`"):
+        tune_project(2, **settings)
+    tune_project(2, allow_code_change=True, **settings)
+    first, second, third = tune_project(3, **settings).trials["code_digest"]
+    assert first != second == third
+    with pytest.raises(sealtune.InputError, match="your code changed"):
+        tune_project(4, space=settings["space"])
+
+
+EDITABLE_NETWORK = """
+    from torch import nn
+    def build(input_shape, n_outputs, dropout, norm):
+        return nn.Sequential(nn.Linear(4, 8), nn.{activation}(), nn.Linear(8, n_outputs))
+"""
 
 
 @pytest.mark.system
-def test_unseeded_code_resumes():
-    def fit(params, train, validation):
-        return LogisticRegression(C=np.random.default_rng().uniform(0.1, 10)).fit(train.inputs, train.labels)
-
-    sealtune.tune(make_arrays(), fit=fit, **SETTINGS)
-    assert len(sealtune.tune(make_arrays(), fit=fit, **SETTINGS | {"trials": 2}).trials) == 2
+def test_a_refit_of_an_edited_network_requires_the_setting_and_ships_the_edited_network(load_module, databases):
+    load_module(EDITABLE_NETWORK.format(activation="ReLU"))
+    settings = SETTINGS | {"network": "project:build", "space": {"norm": "none", "learning_rate": 0.05}, "trials": 2}
+    best_number = sealtune.tune(make_arrays(), max_epochs=3, prune=False, **settings).summary()["trial"]
+    load_module(EDITABLE_NETWORK.format(activation="Tanh"))
+    with pytest.raises(sealtune.InputError, match=r"With the present `network`, trial \d does not reproduce"):
+        sealtune.Study("own").select(1 - best_number)
+    with pytest.raises(sealtune.InputError, match="allow_code_change"):
+        sealtune.tune(make_arrays(), max_epochs=3, refit=True, **settings)
+    study = sealtune.tune(make_arrays(), max_epochs=3, refit=True, allow_code_change=True, **settings)
+    (module,) = study.load_models()
+    inputs, _ = make_arrays()
+    assert isinstance(module[1], torch.nn.Tanh)
+    expected = module(torch.tensor(inputs)).sigmoid().detach()[:, 0]
+    np.testing.assert_allclose(study.predict(inputs)["probability_1"], expected, atol=1e-5)

@@ -10,13 +10,11 @@ from sealtune_objectives.datasets.encoding import fit_scaling
 from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.datasets.stored_rows import Rows, ScaledRows, StoredRows, list_items
 from sealtune_objectives.inference.collation import Collator, argsort_shapes, iter_uniform_batches
-from sealtune_objectives.inference.model import Preprocessor
+from sealtune_objectives.inference.model import Parameters, Preprocessor
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import NamedArrays, TensorSchema, iter_chunks
 from sealtune_objectives.learner import Preprocessing
 from sealtune_objectives.problem import TENSOR_DIRECTORY, ArrayInputs
-
-_MAX_EXAMPLE_CANDIDATES = 200
 
 
 def prepare_tensors(inputs: ArrayInputs) -> Preprocessing:
@@ -45,20 +43,6 @@ class CollatedRows:
         chunks = iter_chunks(self.collator.schema, indices)
         return np.array(argsort_shapes(row for chunk in chunks for row in self._iter_rows(chunk)), np.int64)
 
-    def load_examples(self, indices: Array, row_count: int) -> NamedArrays:
-        """Return a batch of `row_count` of the rows at `indices`, of the most common shapes that can be exported.
-
-        `torch.export` treats a size of 0 or 1 as a constant.
-        """
-
-        def rank_batch(batch: NamedArrays) -> tuple[bool, int]:
-            sizes = [batch[name].shape[axis + 1] for name, axes in self.variable_axes.items() for axis in axes]
-            return min(sizes, default=2) > 1, len(next(iter(batch.values())))
-
-        indices = indices[:_MAX_EXAMPLE_CANDIDATES]
-        batch = max(self.iter_batches(indices[self.argsort_shapes(indices)]), key=rank_batch)
-        return {name: array[np.arange(row_count) % len(array)] for name, array in batch.items()}
-
     def _iter_rows(self, indices: Array) -> Iterator[NamedArrays]:
         return map(self.collator.collate_row, list_items(self.items.take(indices)))
 
@@ -72,10 +56,14 @@ class TensorInputs:
 
     @classmethod
     def open(
-        cls, directory: Path, preprocessing: Preprocessing, augmented_rows: AugmentedRows | None
+        cls,
+        directory: Path,
+        preprocessing: Preprocessing,
+        augmented_rows: AugmentedRows | None,
+        collate_fn: Parameters | None,
     ) -> "TensorInputs":
         """Open the stored rows. If `augmented_rows` is given, training reads those instead."""
         stored = StoredRows(directory / TENSOR_DIRECTORY)
         schema, rows = preprocessing.input_schema, ScaledRows(preprocessing.preprocessor.config, stored)
-        collated = CollatedRows(Collator(schema), stored) if "collation" in schema else None
+        collated = CollatedRows(Collator(schema, collate_fn), stored) if collate_fn else None
         return cls(schema, augmented_rows or rows, rows, collated)

@@ -7,23 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from sealtune_objectives.function.adapters import adapt_model, add_fallbacks, as_classifier, find_input_format
 from sealtune_objectives.function.fit_context import FitContext, FitStopped
-from sealtune_objectives.function.fold_data import FoldData, InputSource, TableSource, TensorSource
+from sealtune_objectives.function.fold_data import FoldData, InputSource, TableSource
 from sealtune_objectives.function.in_sample import forbid_validation_inputs
-from sealtune_objectives.function.input_format import add_fallbacks, find_input_format
-from sealtune_objectives.inference.members import LogitFunction, adapt_inputs, wrap_classifier, wrap_module
+from sealtune_objectives.inference.members import LogitFunction, adapt_inputs
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.raw_columns import InputFormat
 from sealtune_objectives.learner import Curves, FoldModel, FoldResult, Job, LoadFunctions, Trainer
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold, Problem
-from sealtune_objectives.serialization.fitted_models import (
-    SerializationError,
-    as_classifier,
-    get_predict_proba,
-    is_module,
-    serialize_model,
-)
+from sealtune_objectives.serialization.fitted_models import SerializationError, StorageFormat, serialize_model
+from sealtune_objectives.serialization.user_code import is_module
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
 
 
@@ -37,7 +32,7 @@ class FitOutput:
 
 
 @dataclass(frozen=True)
-class AdaptedModel:
+class FittedModel:
     """A fitted model in memory, with the conversion of its inputs that is stored with it."""
 
     fitted: Any
@@ -85,28 +80,17 @@ class FoldFitter:
         fitted = as_classifier(function(dict(job.params), partitions["train"], partitions["val"]))
         return FitOutput(fitted, context.curves, partitions["train"].was_matrix_accessed)
 
-    def adapt_model(self, output: FitOutput, fold: Fold) -> AdaptedModel:
-        fitted = output.fitted
+    def adapt_model(self, output: FitOutput, fold: Fold) -> FittedModel:
         example = self.source.load_example(fold.train)
-        if is_module(fitted):
-            from sealtune_objectives.function.logit_network import LogitNetwork
-
-            fitted = LogitNetwork.from_module(fitted, example)
-            if isinstance(self.source, TensorSource) and self.source.tensors.collated:
-                fitted.variable_axes = self.source.tensors.collated.variable_axes
-            model, input_format = wrap_module(fitted), InputFormat()
-        elif predict_proba := get_predict_proba(fitted):
-            model = wrap_classifier(predict_proba)
+        adapted = adapt_model(output.fitted, example)
+        fitted, model, input_format = adapted.fitted, adapted.compute_logits, InputFormat()
+        if not is_module(fitted):
             input_format = find_input_format(fitted, model, example, output.was_matrix_accessed)
-        else:
-            raise SerializationError(
-                f"it returned {type(fitted).__name__}, which has no predict_proba and is not an nn.Module"
-            )
         if self.stores_models and isinstance(self.source, TableSource):
             input_format = add_fallbacks(model, input_format, next(self.source.iter_predict_inputs(fold.train)))
-        return AdaptedModel(fitted, input_format, adapt_inputs(model, input_format), example)
+        return FittedModel(fitted, input_format, adapt_inputs(model, input_format), example)
 
-    def compute_logits(self, model: AdaptedModel, indices: Array) -> Array:
+    def compute_logits(self, model: FittedModel, indices: Array) -> Array:
         order = self.source.argsort_rows(indices)
         logits = np.concatenate(list(map(model.compute_logits, self.source.iter_predict_inputs(indices[order]))))
         expected = (len(indices), self.problem.n_classes)
@@ -116,7 +100,10 @@ class FoldFitter:
             raise SerializationError("its model returned NaN or infinite scores")
         return logits[np.argsort(order)]
 
-    def serialize_model(self, model: AdaptedModel) -> FoldModel:
-        serialized = serialize_model(model.fitted, model.example, model.compute_logits, self.allow_pickle)
+    def serialize_model(self, model: FittedModel) -> FoldModel:
+        storage: StorageFormat = "pickle" if self.allow_pickle else "native"
+        if storage == "native" and self.source.collated and is_module(model.fitted):  # a graph would fix its shapes
+            storage = "checked_pickle"
+        serialized = serialize_model(model.fitted, model.example, model.compute_logits, storage)
         serialized.parameters.options.update(model.input_format)
         return serialized

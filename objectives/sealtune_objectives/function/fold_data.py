@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sealtune_objectives.datasets.stored_rows import RowsDataset
-from sealtune_objectives.datasets.tensor_inputs import TensorInputs
+from sealtune_objectives.datasets.tensor_inputs import CollatedRows, TensorInputs
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.raw_columns import convert_to_matrix
 from sealtune_objectives.inference.tensors import iter_chunks, unflatten_inputs
@@ -69,6 +69,10 @@ class FoldData:
 class InputSource(Protocol):
     """A study's development rows."""
 
+    @property
+    def collated(self) -> CollatedRows | None:
+        return None
+
     def get_fit_inputs(self, indices: Array, labels: Array, is_training: bool) -> Any: ...
 
     def iter_predict_inputs(self, indices: Array) -> Iterator[Any]:
@@ -76,11 +80,11 @@ class InputSource(Protocol):
 
     def load_example(self, indices: Array) -> Any:
         """Return the inputs of at least two of the rows at `indices`, as one batch."""
-        return next(self.iter_predict_inputs(indices[:_MAX_EXAMPLE_ROWS]))
+        return next(self.iter_predict_inputs(indices[[0, 0]] if self.collated else indices[:_MAX_EXAMPLE_ROWS]))
 
     def argsort_rows(self, indices: Array) -> Array:
         """Return the order of `indices` in which `iter_predict_inputs` yields the fewest chunks."""
-        return np.arange(len(indices))
+        return self.collated.argsort_shapes(indices) if self.collated else np.arange(len(indices))
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,10 @@ class TableSource(InputSource):
 class TensorSource(InputSource):
     tensors: TensorInputs
 
+    @property
+    def collated(self) -> CollatedRows | None:
+        return self.tensors.collated
+
     def get_fit_inputs(self, indices: Array, labels: Array, is_training: bool) -> Any:
         schema = self.tensors.schema
         rows = self.tensors.training if is_training else self.tensors.validation
@@ -114,12 +122,3 @@ class TensorSource(InputSource):
             else map(self.tensors.validation.take, iter_chunks(schema, indices))
         )
         return (unflatten_inputs(schema["structure"], parts) for parts in batches)
-
-    def load_example(self, indices: Array) -> Any:
-        if collated := self.tensors.collated:
-            return unflatten_inputs(self.tensors.schema["structure"], collated.load_examples(indices, row_count=2))
-        return super().load_example(indices)
-
-    def argsort_rows(self, indices: Array) -> Array:
-        collated = self.tensors.collated
-        return collated.argsort_shapes(indices) if collated else super().argsort_rows(indices)

@@ -17,7 +17,7 @@ from sealtune_objectives.function.fitting import FoldFitter
 from sealtune_objectives.function.fold_data import InputSource, TableSource, TensorSource
 from sealtune_objectives.function.levels import fit_levels
 from sealtune_objectives.function.preflight import CheckingTrainer, PreflightResult, run_preflight_check
-from sealtune_objectives.inference.model import Preprocessor
+from sealtune_objectives.inference.model import Parameters, Preprocessor
 from sealtune_objectives.inference.raw_columns import build_feature_frame
 from sealtune_objectives.learner import (
     FoldModel,
@@ -28,11 +28,12 @@ from sealtune_objectives.learner import (
     Preprocessing,
     Runner,
     TrainerFactory,
+    TrialModels,
 )
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 from sealtune_objectives.problem import ArrayInputs, Inputs, Problem
-from sealtune_objectives.serialization.fitted_models import ORIGINAL_KEY
-from sealtune_objectives.training.originals import get_original_path
+from sealtune_objectives.serialization.fitted_models import PICKLE_KEY
+from sealtune_objectives.serialization.pickled_models import get_pickle_path
 
 _FEATURE_FILE, _SLOW_FIT_FILE = "columns.parquet", "slow_fit.json"
 _SECONDS_PER_ROW, _MIN_JOB_SECONDS = 5e-5, 0.2
@@ -48,6 +49,7 @@ class FitOptions:
     """The user's `device` setting."""
     stores_models: bool = True
     augmented_rows: AugmentedRows | None = None
+    load_collate_fn: Callable[[], Parameters | None] = lambda: None
 
 
 def prepare_inputs(inputs: Inputs, problem: Problem, directory: Path) -> Preprocessing:
@@ -73,10 +75,10 @@ class FunctionLearner:
         self._check: PreflightResult | None = None
 
     def run_preflight_check(self, run: Runner) -> Preflight:
-        """Fit and check one model. For a function that an earlier run found slow, the first call does not fit."""
+        """Fit and check one model. A function that an earlier run found slow is not called."""
         path = self._directory / _SLOW_FIT_FILE
-        if self._check is None and path.exists():
-            self._check = PreflightResult(**json.loads(path.read_bytes()))
+        if path.exists():
+            self._check = PreflightResult(is_pending=True, **json.loads(path.read_bytes()))
         else:
             job = Job(0, 0, self._options.default_params, 0)
             self._check = run(run_preflight_check, self._fitter, job, self._options.device, os.getpid())
@@ -84,7 +86,7 @@ class FunctionLearner:
             if self._check.is_slow:
                 write_atomic(path, json.dumps({"can_use_gpu": self._check.can_use_gpu}).encode())
         self.workers_per_gpu = 1 if self._check.can_use_gpu else 0
-        return Preflight({}, self._check.outputs)
+        return Preflight({})
 
     def estimate_job_seconds(self) -> float:
         return _MIN_JOB_SECONDS + self.problem.n_training_rows * _SECONDS_PER_ROW
@@ -93,16 +95,16 @@ class FunctionLearner:
         return ExecutionPlan(device.device, slots=1, trains_whole_jobs=True)
 
     def make_trainer_factory(self) -> TrainerFactory:
-        if self._check and not self._check.outputs:
+        if self._check and self._check.is_pending:
             return partial(CheckingTrainer, self._fitter, os.getpid())
         return self._fitter.start_trainer
 
-    def export_models(self, trial: int, params: Params, fold_models: list[FoldModel], run: Runner) -> list[FoldModel]:
+    def export_models(self, trial: TrialModels, run: Runner) -> list[FoldModel]:
         exported = []
-        for kind, parameters in fold_models:
-            options, path = dict(parameters.options), get_original_path(self._directory, parameters.payload)
-            if (original := options.pop(ORIGINAL_KEY, None)) and not path.exists():
-                write_atomic(path, base64.b64decode(original))
+        for kind, parameters in trial.models:
+            options, path = dict(parameters.options), get_pickle_path(self._directory, parameters.payload)
+            if (content := options.pop(PICKLE_KEY, None)) and not path.exists():
+                write_atomic(path, base64.b64decode(content))
             exported.append(FoldModel(kind, replace(parameters, options=options)))
         return exported
 
@@ -111,7 +113,10 @@ class FunctionLearner:
         options = self._options
         source: InputSource
         if self._preprocessing.input_kind == "tensors":
-            source = TensorSource(TensorInputs.open(self._directory, self._preprocessing, options.augmented_rows))
+            collate_fn = options.load_collate_fn()
+            source = TensorSource(
+                TensorInputs.open(self._directory, self._preprocessing, options.augmented_rows, collate_fn)
+            )
         else:
             source = TableSource(pd.read_parquet(self._directory / _FEATURE_FILE))
         return FoldFitter(

@@ -3,30 +3,29 @@
 A function that may run for long is stopped early, and the first fold of the search is checked instead.
 """
 
-import json
 import os
 import time
 import traceback
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sealtune_objectives.function.adapters import build_unseen_rows
 from sealtune_objectives.function.column_order import check_column_order, record_fit_inputs
 from sealtune_objectives.function.fit_context import FitContext, FitStopped
 from sealtune_objectives.function.fitting import FoldFitter
-from sealtune_objectives.function.fold_data import TableSource, TensorSource
-from sealtune_objectives.function.input_format import build_unseen_rows
-from sealtune_objectives.function.loading_check import predict_batches, predict_in_new_process
+from sealtune_objectives.function.fold_data import TableSource
 from sealtune_objectives.inference.network import Array, softmax
 from sealtune_objectives.learner import EpochReport, FoldModel, FoldResult, Job
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold, LearnerError, Problem
-from sealtune_objectives.serialization.fitted_models import PICKLE_HINT, SerializationError, is_module
-from sealtune_objectives.serialization.user_code import check_not_shared, list_user_modules
+from sealtune_objectives.serialization.fitted_models import PICKLE_HINT, SerializationError
+from sealtune_objectives.serialization.loading_check import LoadingError, open_loading_runner, predict_with_stored_model
+from sealtune_objectives.serialization.user_code import check_not_shared, is_module
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
 from sealtune_objectives.worker import Worker
 
@@ -39,10 +38,11 @@ _MAX_FIT_SECONDS = 2
 @dataclass(frozen=True)
 class PreflightResult:
     error_message: str | None = None
-    outputs: list[float] = field(default_factory=list)
+    is_pending: bool = False
+    """Whether the fit was stopped early, so that the first fold of the search must be checked."""
     can_use_gpu: bool = False
     is_slow: bool = False
-    """Whether the fit took too long to be repeated. If it was stopped for that reason, `outputs` is empty."""
+    """Whether the fit took too long to be repeated."""
 
     def raise_if_failed(self) -> None:
         if self.error_message:
@@ -102,7 +102,7 @@ def run_preflight_check(fitter: FoldFitter, job: Job, device: str, driver_pid: i
     """
     uses_new_process = os.getpid() != driver_pid
     result = _check_on_device(fitter, job, {"auto": "cpu", "cuda": "cuda:0"}.get(device, device), uses_new_process)
-    if device == "auto" and result.can_use_gpu and result.outputs:
+    if device == "auto" and result.can_use_gpu and not result.is_pending:
         _, *gpus = Worker().list_devices()
         if usable := [gpu.device for gpu in gpus if not gpu.error_message]:
             return replace(result, can_use_gpu=_check_on_device(fitter, job, usable[0], uses_new_process).can_use_gpu)
@@ -136,8 +136,8 @@ def _check_fold(
             check_column_order(fit_inputs.get(id(output.fitted)), model.input_format, source.frame)
             batches.append(build_unseen_rows(source.frame.take(fold.train)))
             expected.append(model.compute_logits(batches[-1]))
-        elif isinstance(source, TensorSource) and source.tensors.collated:
-            for batch in source.iter_predict_inputs(source.tensors.collated.items.find_extreme_items()):
+        elif source.collated:
+            for batch in source.iter_predict_inputs(source.collated.items.find_extreme_items()):
                 batches.append(batch)
                 expected.append(model.compute_logits(batch))
         seed_libraries(job.seed + 1)  # loading must not depend on the state of a generator
@@ -145,15 +145,14 @@ def _check_fold(
         _check_loaded_model(fitter, stored, batches, expected, uses_new_process)
     except FitStopped as stop:
         variables = (value for frame, _ in traceback.walk_tb(stop.__traceback__) for value in frame.f_locals.values())
-        return PreflightResult(can_use_gpu=any(map(is_module, variables)), is_slow=True), None
+        return PreflightResult(is_pending=True, can_use_gpu=any(map(is_module, variables)), is_slow=True), None
     except LearnerError as error:
         return PreflightResult(str(error)), None
     except SerializationError as error:
         return PreflightResult(f"{error}."), None
     except Exception as error:
         return PreflightResult(f"with params {dict(job.params)} it raised\n{_format_user_traceback(error)}"), None
-    outputs = softmax(logits[:_MAX_COMPARED_ROWS])[:, -1].tolist()
-    check = PreflightResult(None, outputs, is_module(output.fitted), is_slow)
+    check = PreflightResult(can_use_gpu=is_module(output.fitted), is_slow=is_slow)
     return check, FoldResult(job, output.curves, stored, logits)
 
 
@@ -161,20 +160,15 @@ def _check_loaded_model(
     fitter: FoldFitter, model: FoldModel, batches: list[Any], expected: list[Array], uses_new_process: bool
 ) -> None:
     """Raise `SerializationError` unless the stored model gives each of `batches` the first logits of `expected`."""
-    kind, parameters = model
-    parameters = replace(parameters, options=json.loads(json.dumps(parameters.options)))
-    if uses_new_process:
-        # Python and torch generate modules outside their packages, whose names begin with an underscore.
-        user_packages = {name.partition(".")[0] for name in list_user_modules() if not name.startswith("_")}
-        actual = predict_in_new_process(kind, parameters, batches, {"sealtune", *user_packages})
-    else:
-        actual = predict_batches(kind, parameters, batches)
-    hint = "" if fitter.allow_pickle else f". If only pickle can store its state, {PICKLE_HINT}"
-    if isinstance(actual, str):
+    hint = "" if model.kind.startswith("pickle") else f". If only pickle can store its state, {PICKLE_HINT}"
+    try:
+        with open_loading_runner(uses_new_process) as run:
+            actual = predict_with_stored_model(run, model, batches, fitter.source.collated)
+    except LoadingError as error:
         raise SerializationError(
-            f"its model fails after serialization ({actual}). It must load and predict on a CPU, without reading your "
+            f"its model fails after serialization ({error}). It must load and predict on a CPU, without reading your "
             f"files or importing your modules inside a function{hint}"
-        )
+        ) from None
     for actual_logits, expected_logits in zip(actual, expected, strict=True):
         row_count = len(actual_logits)
         difference = np.abs(softmax(actual_logits) - softmax(expected_logits[:row_count])).max()

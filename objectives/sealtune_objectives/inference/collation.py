@@ -1,7 +1,5 @@
 """A row's model inputs are the result of `collate_fn` for that item alone, so no other row's padding affects them."""
 
-import base64
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import groupby, islice
@@ -11,10 +9,11 @@ import numpy as np
 
 from .cells import UnreadableInputError
 from .items import build_item, iter_items, read_item
+from .members import load_pickle
+from .model import Parameters
 from .network import Array
 from .tensors import (
     LABEL_KEYS,
-    CollationRule,
     NamedArrays,
     Structure,
     TensorSchema,
@@ -29,97 +28,49 @@ _MAX_ROWS_PER_BATCH = 256
 
 
 class Collator:
-    """Converts items to model inputs, by the rules or the pickled function in `schema`, or else by `function`."""
+    """Converts items to model inputs with the user's `collate_fn`, which `stored_function` holds as a pickle."""
 
-    def __init__(self, schema: TensorSchema, function: Callable[[list[Any]], Any] | None = None) -> None:
+    def __init__(self, schema: TensorSchema, stored_function: Parameters) -> None:
         self.schema = schema
         self.item_format = schema["collation"]["item_format"]
-        self._rules = schema["collation"].get("rules")
-        self._provided_function = function
+        self._stored_function = stored_function
 
     def collate_row(self, item: NamedArrays) -> NamedArrays:
         """Return the model inputs of `item`, without a batch dimension."""
-        required = [rule["source"] for rule in self._rules or []] or [p["name"] for p in self.item_format["parts"]]
-        if missing := sorted(set(required) - item.keys()):
-            raise UnreadableInputError(f"The model expects items like those of its Dataset. Missing inputs: {missing}.")
-        names = [part["name"] for part in self.schema["parts"]]
-        if self._rules:
-            arrays = {name: apply_rule(rule, item) for name, rule in zip(names, self._rules, strict=True)}
-        else:
-            batch = split_batch(self._function([build_item(self.item_format, item, 0)]), row_count=1)[1]
-            arrays = {name: batch[name][0] for name in names}
-        row = {}
-        for part in self.schema["parts"]:
-            array, variable_axes = arrays[part["name"]], part.get("variable_axes", [])
-            shape = tuple(None if axis in variable_axes else size for axis, size in enumerate(part["shape"]))
-            if tuple(None if axis in variable_axes else size for axis, size in enumerate(array.shape)) != shape:
-                raise UnreadableInputError(f"The model expects rows of shape {shape}, got {array.shape}.")
-            row[part["name"]] = np.asarray(array, part["dtype"])
-        return row
+        function = self._function
+        try:
+            _, batch, _ = split_batch(function([build_item(self.item_format, item, 0)]), row_count=1)
+            return {part["name"]: np.asarray(batch[part["name"]][0], part["dtype"]) for part in self.schema["parts"]}
+        except Exception as error:  # the user's function can raise anything
+            missing = [part["name"] for part in self.item_format["parts"] if part["name"] not in item]
+            cause = f"Missing inputs: {missing}" if missing else f"`collate_fn` raised {type(error).__name__}: {error}"
+            raise UnreadableInputError(f"The model expects items like those of its Dataset. {cause}.") from error
 
-    def compute_logits(self, function: Callable[[NamedArrays], Array], items: Iterable[NamedArrays]) -> Iterator[Array]:
-        """Call `function` on batches of rows with equal shapes, and yield its results in the order of `items`."""
-        rows = map(self.collate_row, items)
-        while chunk := list(islice(rows, get_chunk_size(self.schema))):
+    def compute_logits(self, function: Callable[[NamedArrays], Array], rows: Any) -> Iterator[Array]:
+        """Call `function` on batches of equal shapes, and yield its results in the order of `rows`."""
+        collated_rows = self.iter_rows(rows)
+        while chunk := list(islice(collated_rows, get_chunk_size(self.schema))):
             order = argsort_shapes(chunk)
             logits = [function(batch) for batch in iter_uniform_batches(chunk[index] for index in order)]
             yield np.concatenate(logits)[np.argsort(order)]
 
-    def read_items(self, rows: Any) -> Iterator[NamedArrays]:
-        """Yield the items of `rows`, which are items, or else a padded batch of model inputs."""
-        input_names = {part["name"] for part in self.schema["parts"]}
-        has_added_inputs = self._rules and input_names - {part["name"] for part in self.item_format["parts"]}
+    def iter_rows(self, rows: Any) -> Iterator[NamedArrays]:
+        """Yield the model inputs of each of `rows`. A row that has the inputs that `collate_fn` adds is collated."""
+        dtypes = {part["name"]: part["dtype"] for part in self.schema["parts"]}
+        has_added_inputs = dtypes.keys() - {part["name"] for part in self.item_format["parts"]}
         for item in iter_items(rows):
-            if has_added_inputs and isinstance(item, Mapping) and input_names <= set(map(str, item)):
-                yield self._remove_padding({str(name): value for name, value in item.items()})
+            if has_added_inputs and isinstance(item, Mapping) and dtypes.keys() <= set(map(str, item)):
+                inputs = flatten_inputs(item)
+                yield {name: cast_values(as_array(inputs[name]), dtype) for name, dtype in dtypes.items()}
             else:
-                yield read_item(self.item_format, item)
-
-    def _remove_padding(self, row: Mapping[str, Any]) -> NamedArrays:
-        """Return the item from which `row` was collated. The lengths and masks in `row` show where its padding is."""
-        rules = [
-            (rule, as_array(row[part["name"]]))
-            for part, rule in zip(self.schema["parts"], self._rules or [], strict=True)
-        ]
-        dtypes = {part["name"]: part["dtype"] for part in self.item_format["parts"]}
-        item = {
-            rule["source"]: cast_values(values, dtypes[rule["source"]]) if values.dtype.kind != "f" else values
-            for rule, values in rules
-            if rule["kind"] == "values"
-        }
-        spans: dict[tuple[str, int], Array] = {}
-        for rule, values in rules:
-            if rule["kind"] != "values" and rule["source"] in item:
-                is_length = rule["kind"] == "length"
-                span = np.arange(int(values.item())) if is_length else np.flatnonzero(values == rule["fill"])
-                key = rule["source"], rule["axis"]
-                spans[key] = min(span, spans.get(key, span), key=len)
-        for (source, axis), span in spans.items():
-            item[source] = _slice_axis(item[source], axis, slice(span[0], span[-1] + 1) if len(span) else slice(0))
-        return item
+                yield self.collate_row(read_item(self.item_format, item))
 
     @cached_property
     def _function(self) -> Any:
-        return self._provided_function or pickle.loads(base64.b64decode(self.schema["collation"]["pickle"]))
+        return load_pickle(self._stored_function)
 
-
-def apply_rule(rule: CollationRule, item: NamedArrays) -> Array:
-    values, axis = item[rule["source"]], rule["axis"]
-    if not values.ndim:
-        return values
-    values = _slice_axis(values, axis, slice(rule["max_length"]))
-    length = values.shape[axis]
-    if rule["kind"] == "length":
-        return np.array(length)
-    if rule["kind"] == "mask":
-        is_padding = np.zeros(length, bool) if rule["pad_id"] is None else values == rule["pad_id"]
-        values, axis = np.where(is_padding, rule["pad"], rule["fill"]), 0
-    pad_count = max(-length % rule["multiple"], rule["min_length"] - length)
-    if not pad_count:
-        return values
-    return np.concatenate(
-        [values, np.full((*values.shape[:axis], pad_count, *values.shape[axis + 1 :]), rule["pad"])], axis
-    )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.schema, self._stored_function)
 
 
 def split_batch(batch: Any, row_count: int) -> tuple[Structure, NamedArrays, Array]:
@@ -163,7 +114,3 @@ def iter_uniform_batches(rows: Iterable[NamedArrays]) -> Iterator[NamedArrays]:
 
 def _get_shapes(row: NamedArrays) -> list[tuple[int, ...]]:
     return [array.shape for array in row.values()]
-
-
-def _slice_axis(array: Array, axis: int, span: slice) -> Array:
-    return array[(slice(None),) * axis + (span,)]

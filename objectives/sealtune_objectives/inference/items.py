@@ -28,7 +28,11 @@ def read_item(item_format: ItemFormat, item: Any) -> NamedArrays:
 
 def build_item(item_format: ItemFormat, arrays: NamedArrays, label: int) -> Any:
     """Return an item with the structure and the types of those in the user's Dataset."""
-    values = {part["name"]: _decode_part(part, arrays[part["name"]]) for part in item_format["parts"]}
+    values = {
+        part["name"]: _decode_part(part, arrays[part["name"]])
+        for part in item_format["parts"]
+        if part["name"] in arrays
+    }
     inputs = unflatten_inputs(item_format["structure"], values)
     label_part = item_format["label"]
     typed_label = _decode_part(label_part, np.array(label, label_part["dtype"], ndmin=label_part["ndim"]))

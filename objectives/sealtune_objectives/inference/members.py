@@ -1,8 +1,10 @@
 """One loader for each kind of member. A loader imports only the library of its own kind."""
 
 import copy
+import io
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -64,6 +66,34 @@ def convert_probabilities_to_logits(probabilities: Any) -> Array:
     return np.asarray(logits, np.float32)
 
 
+def load_pickle(parameters: Parameters) -> Any:
+    """Unpickle the payload of `parameters`, with its tensors as the weights that the pickle leaves out."""
+    expected, actual = parameters.options.get("python"), "{}.{}".format(*sys.version_info)
+    if expected not in (None, actual):
+        raise ValueError(
+            f"The model holds code that was pickled under Python {expected}, which Python {actual} cannot run. Load "
+            f"it under Python {expected}."
+        )
+    return WeightUnpickler(parameters.payload, parameters.tensors).load()
+
+
+class WeightUnpickler(pickle.Unpickler):
+    """Loads a pickle that refers to tensors by their names in `weights`."""
+
+    def __init__(self, content: bytes, weights: Mapping[str, Any]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._weights = weights
+        self._tensors: dict[str, Any] = {}  # tied weights stay one object
+
+    def persistent_load(self, reference: Any) -> Any:
+        from .program import create_weight
+
+        name, *properties = reference
+        if name not in self._tensors:
+            self._tensors[name] = create_weight(self._weights[name], *properties)
+        return self._tensors[name]
+
+
 def _load_mlp(parameters: Parameters) -> LogitFunction:
     return lambda inputs: compute_mlp_logits(parameters.tensors, inputs.reshape(len(inputs), -1))
 
@@ -71,8 +101,7 @@ def _load_mlp(parameters: Parameters) -> LogitFunction:
 def _load_torch_export(parameters: Parameters) -> LogitFunction:
     from .program import load_program
 
-    program = load_program(parameters.payload, parameters.tensors)
-    return lambda inputs: program(to_module_inputs(inputs))
+    return _correct_logits(wrap_module(load_program(parameters.payload, parameters.tensors)), parameters)
 
 
 def _load_lightgbm(parameters: Parameters) -> LogitFunction:
@@ -98,12 +127,20 @@ def _load_skops(parameters: Parameters) -> LogitFunction:
 
 
 def _load_pickle(parameters: Parameters) -> LogitFunction:
-    classifier = pickle.loads(parameters.payload)
+    classifier = load_pickle(parameters)
     return wrap_classifier(getattr(classifier, "predict_proba", None) or classifier.predict)  # LightGBM's Booster
 
 
 def _load_pickled_module(parameters: Parameters) -> LogitFunction:
-    return wrap_module(pickle.loads(parameters.payload))
+    return _correct_logits(wrap_module(load_pickle(parameters)), parameters)
+
+
+def _correct_logits(model: LogitFunction, parameters: Parameters) -> LogitFunction:
+    from .program import LOGIT_CORRECTION, apply_logit_correction
+
+    if (correction := parameters.tensors.get(LOGIT_CORRECTION)) is None:
+        return model
+    return lambda inputs: apply_logit_correction(model(inputs), correction)
 
 
 _LOADERS: dict[MemberKind, Callable[[Parameters], LogitFunction]] = {

@@ -14,10 +14,10 @@ from .network import Array, Weights, predict_classes
 from .schema import Label
 from .weights import flatten_weights, unflatten_weights
 
-MODEL_FORMAT = 3
+MODEL_FORMAT = 4
 DESCRIPTION_FILE = "model.json"
 CODE_DIRECTORY = "code"
-_TENSOR_FILE = "members.safetensors"
+_TENSOR_FILE, _COLLATE_FILE = "members.safetensors", "collate_fn.bin"
 
 InputKind = Literal["table", "tensors"]
 PreprocessorKind = Literal["encoded_table", "feature_frame", "tensors"]
@@ -89,6 +89,10 @@ class Model:
     """The digest under which claims and registered versions already know this model, if that is not of its files."""
     code: Mapping[str, bytes] = field(default_factory=dict)
     """The source files that load and run it where it is deployed, by name."""
+    collate_fn: Parameters | None = None
+    """The user's function as a pickle, if `schema` has a collation."""
+    format: int = MODEL_FORMAT
+    """The format that `code` reads."""
 
     @cached_property
     def digest(self) -> str:
@@ -101,8 +105,8 @@ class Model:
     @property
     def packages(self) -> list[str]:
         """The distributions that prediction needs."""
-        required = {name for member in self.members for name in member.parameters.options.get("packages", ())}
-        required.update(self.schema.inputs.get("collation", {}).get("packages", ()))
+        parts = [*(member.parameters for member in self.members), self.collate_fn]
+        required = {name for part in parts if part for name in part.options.get("packages", ())}
         return sorted({"numpy", "pandas", "safetensors"} | required)
 
     @property
@@ -130,15 +134,19 @@ class Model:
             }
             members.append(vars(member) | stored)
         description = {
-            "format": MODEL_FORMAT,
+            "format": self.format,
             "schema": vars(self.schema),
             "members": members,
             "configs": configs,
             "decision_rule": asdict(self.decision_rule),
             "inherited_digest": self.inherited_digest,
         }
+        files = {}
+        if self.collate_fn and self.collate_fn.payload:
+            description["collate_fn"] = self.collate_fn.options
+            files[_COLLATE_FILE] = self.collate_fn.payload
         tensors = flatten_weights([member.parameters.tensors for member in self.members])
-        return {
+        return files | {
             DESCRIPTION_FILE: json.dumps(description, sort_keys=True).encode(),
             _TENSOR_FILE: safetensors.numpy.save(tensors),
             **{f"payload-{index}.bin": payload for index, payload in enumerate(payloads)},
@@ -148,8 +156,6 @@ class Model:
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "Model":
         description = json.loads(files[DESCRIPTION_FILE])
-        if description["format"] != MODEL_FORMAT:
-            raise ValueError(f"The model has format {description['format']}; this code reads format {MODEL_FORMAT}.")
         tensors = unflatten_weights(safetensors.numpy.load(files[_TENSOR_FILE]))
         members = []
         for index, stored in enumerate(description["members"]):
@@ -162,8 +168,17 @@ class Model:
         decision_rule = DecisionRule(**description["decision_rule"])
         prefix = f"{CODE_DIRECTORY}/"
         code = {name.removeprefix(prefix): source for name, source in files.items() if name.startswith(prefix)}
+        collate_fn = None
+        if "collate_fn" in description:
+            collate_fn = Parameters(payload=files[_COLLATE_FILE], options=description["collate_fn"])
         return cls(
-            Schema(**description["schema"]), tuple(members), decision_rule, description["inherited_digest"], code
+            schema=Schema(**description["schema"]),
+            members=tuple(members),
+            decision_rule=decision_rule,
+            inherited_digest=description["inherited_digest"],
+            code=code,
+            collate_fn=collate_fn,
+            format=description["format"],
         )
 
 

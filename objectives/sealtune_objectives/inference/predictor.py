@@ -24,8 +24,7 @@ class Predictor:
         self.map_chunks: Callable[..., Iterable[Array]] = map
         """Applies a function to the chunks of the rows, in order."""
         self._logit_functions = [load_member(member.kind, member.parameters) for member in model.members]
-        has_collation = model.schema.input_kind == "tensors" and "collation" in model.schema.inputs
-        self._collator = Collator(model.schema.inputs) if has_collation else None
+        self._collator = model.collate_fn and Collator(model.schema.inputs, model.collate_fn)
 
     @classmethod
     def from_directory(cls, directory: Path) -> "Predictor":
@@ -42,7 +41,7 @@ class Predictor:
         schema = self.model.schema
         chunks = [np.zeros((0, len(schema.classes)), np.float32)]
         if self._collator:
-            chunks += self._collator.compute_logits(self._compute_mean_logits, self._collator.read_items(rows))
+            chunks += self._collator.compute_logits(self._compute_mean_logits, rows)
         else:
             chunks += self.map_chunks(self._compute_mean_logits, iter_typed_chunks(schema, rows))
         logits = np.concatenate(chunks, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""Inference for a user's network, from a `torch.export` graph."""
+"""Inference for a user's network, from a `torch.export` graph or a pickle."""
 
 import io
 from collections.abc import Callable, Iterable
@@ -12,8 +12,6 @@ from .network import Array, Weights
 LOGIT_CORRECTION = "sealtune.tilt"
 """The key in `Weights` of the bias that class weighting added to the outputs."""
 _MAX_ROWS_PER_BATCH, _MAX_ELEMENTS_PER_BATCH = 1024, 1_000_000
-Program = Callable[[Iterable[Array]], Array]
-"""Maps a network's inputs, each `[row, ...]`, to logits `[row, class]`."""
 
 
 def get_inference_batch_size(row_element_count: int) -> int:
@@ -46,7 +44,7 @@ def apply_logit_correction(logits: Array, correction: Array) -> Array:
     return np.asarray(logits - np.pad(correction, (logits.shape[1] - len(correction), 0)))
 
 
-def load_program(program: bytes, weights: Weights) -> Program:
+def load_program(program: bytes, weights: Weights) -> torch.nn.Module:
     """Load an exported graph, with `weights` as its parameters and buffers. Empty `weights` keep those in the graph."""
     exported = torch.export.load(io.BytesIO(program))
     for tensors in (exported.state_dict, exported.constants):  # non-persistent buffers are constants
@@ -55,10 +53,12 @@ def load_program(program: bytes, weights: Weights) -> Program:
                 tensors[name] = _fill_placeholder(placeholder, weights[name])
             elif getattr(placeholder, "is_meta", False):
                 raise ValueError(f"The model's weights lack the tensor {name!r}, which its graph requires.")
-    module = exported.module()
-    if not weights:
-        return lambda inputs: compute_module_logits(module, inputs)
-    return lambda inputs: apply_logit_correction(compute_module_logits(module, inputs), weights[LOGIT_CORRECTION])
+    return exported.module()
+
+
+def create_weight(values: Any, dtype: torch.dtype, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
+    tensor = torch.asarray(values, dtype=dtype, copy=True, requires_grad=False)
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
 
 
 def _fill_placeholder(placeholder: Any, values: Array) -> torch.Tensor:

@@ -43,29 +43,10 @@ class ItemFormat(TypedDict):
     """Whether an item is `(inputs, label)`. Otherwise the label is in one tuple or dict with the inputs."""
 
 
-class CollationRule(TypedDict):
-    """Computes one model input from the item part `source`, which is first truncated to `max_length` along `axis`."""
-
-    kind: Literal["values", "length", "mask"]
-    source: str
-    axis: int
-    max_length: int | None
-    min_length: int
-    multiple: int
-    pad: float
-    """Values and masks are extended with this value to at least `min_length`, and to a multiple of `multiple`."""
-    fill: float
-    pad_id: int | None
-    """A mask is `fill` at each position, except that it is `pad` where `source` equals `pad_id`."""
-
-
 class Collation(TypedDict):
-    """Repeats `collate_fn` for one item: by one rule per model input, or by the function's base64-encoded pickle."""
+    """Is present in the schema of a model with a `collate_fn`."""
 
     item_format: ItemFormat
-    rules: NotRequired[list[CollationRule]]
-    pickle: NotRequired[str]
-    packages: NotRequired[list[str]]
 
 
 class TensorSchema(TypedDict):

@@ -6,7 +6,15 @@ from itertools import pairwise
 from pathlib import Path
 
 from sealtune_objectives.datasets.encoded_problem import EncodedProblem
-from sealtune_objectives.learner import FoldModel, Params, Preflight, Preprocessing, Runner, Trainer, TrainerFactory
+from sealtune_objectives.learner import (
+    FoldModel,
+    Preflight,
+    Preprocessing,
+    Runner,
+    Trainer,
+    TrainerFactory,
+    TrialModels,
+)
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan, choose_epochs_per_round
 from sealtune_objectives.problem import ArrayInputs, Inputs, Problem
@@ -43,7 +51,7 @@ class MlpLearner:
         self._config = config
 
     def run_preflight_check(self, run: Runner) -> Preflight:
-        return Preflight(asdict(self._config) | {"optimiser": "muon", "embedding_size": self._basis.embedding_size}, [])
+        return Preflight(asdict(self._config) | {"optimiser": "muon", "embedding_size": self._basis.embedding_size})
 
     def estimate_job_seconds(self) -> float:
         return estimate_network_seconds(self._encoded, self._basis)
@@ -54,8 +62,8 @@ class MlpLearner:
     def make_trainer_factory(self) -> TrainerFactory:
         return partial(_start_trainer, self._encoded, self._basis)
 
-    def export_models(self, trial: int, params: Params, fold_models: list[FoldModel], run: Runner) -> list[FoldModel]:
-        return fold_models
+    def export_models(self, trial: TrialModels, run: Runner) -> list[FoldModel]:
+        return trial.models
 
     @cached_property
     def _encoded(self) -> EncodedProblem:

@@ -35,11 +35,10 @@ def shuffle_rows(task: Task, job: Job, epoch: int) -> Array:
 class FoldBatches:
     """No method may advance a global random generator, or a resumed fold would differ from an uninterrupted one."""
 
-    def __init__(self, task: Task, job: Job, device: str, collate_fn: Callable[[list[Any]], Any] | None = None) -> None:
+    def __init__(self, task: Task, job: Job, device: str) -> None:
         self._task = task
         self._job = job
         self._device = device
-        self._collate_fn = collate_fn
         self._fold = task.problem.folds[job.fold]
         self._labels = task.problem.labels.astype(np.int64)
         self.steps_per_epoch = task.config.count_steps(len(self._fold.train))
@@ -61,13 +60,13 @@ class FoldBatches:
             parts = iter_prefetched(rows.take, batches, self._prefetch_count)
         self._training_rows = zip(parts, batches, strict=True)
 
-    def load_next_batch(self) -> Batch:
+    def load_next_batch(self, collate_fn: Callable[[list[Any]], Any] | None = None) -> Batch:
         parts, indices = next(self._training_rows)
         labels = self._labels[indices]
-        if self._collate_fn and self._task.collated:
+        if collate_fn and self._task.collated:
             collator = self._task.collated.collator
             rows = zip(list_items(parts), labels.tolist(), strict=True)
-            batch = self._collate_fn([build_item(collator.item_format, *row) for row in rows])
+            batch = collate_fn([build_item(collator.item_format, *row) for row in rows])
             _, inputs, labels = split_batch(batch, len(indices))  # `collate_fn` may reorder the items
             parts, labels = {name: inputs[name] for name in self._task.builder.shapes}, labels.astype(np.int64).ravel()
         return self._move_to_device(parts, labels)

@@ -70,20 +70,20 @@ class GraphTraining(FoldTraining):
     def __init__(self, task: Task, plan: ExecutionPlan, job: Job, rows: ResidentRows, slot: CudaSlot) -> None:
         slot.release_graphs()
         super().__init__(task, plan, job, rows)
-        slot.prepare_optimizer(self.optimizer)
+        slot.prepare_optimizer(self.state.optimizer)
         wrap = partial(_Replayer, slot) if plan.cuda_graphs else lambda function: function
         self._replay_update = wrap(self._update_with_device_rates)
         self._replay_validation = wrap(super().validate)
         self._settings = self._get_constant_settings()
         # A float would be frozen into the graph, so a scheduler's learning rates are passed as tensors.
-        groups = self.optimizer.param_groups if self.scheduler else []
+        groups = self.state.optimizer.param_groups if self.state.scheduler else []
         self._device_rates = [torch.zeros((), device=plan.device) for _ in groups]
 
     def update_weights(self) -> None:
-        if self.scheduler:
+        if self.state.scheduler:
             if self._get_constant_settings() != self._settings:
                 raise GraphError("the scheduler changes more than the learning rate, such as the momentum")
-            for rate, group in zip(self._device_rates, self.optimizer.param_groups, strict=True):
+            for rate, group in zip(self._device_rates, self.state.optimizer.param_groups, strict=True):
                 rate.fill_(group["lr"])
         self._replay_update()
 
@@ -92,7 +92,7 @@ class GraphTraining(FoldTraining):
         return metrics
 
     def _update_with_device_rates(self) -> None:
-        groups = self.optimizer.param_groups
+        groups = self.state.optimizer.param_groups
         host_rates = [group["lr"] for group in groups]
         for group, rate in zip(groups, self._device_rates, strict=False):
             group["lr"] = rate
@@ -101,7 +101,7 @@ class GraphTraining(FoldTraining):
             group["lr"] = host_rate
 
     def _get_constant_settings(self) -> list[dict[str, Any]]:
-        return [settings | {"lr": None} for settings in get_optimizer_settings(self.optimizer)]
+        return [settings | {"lr": None} for settings in get_optimizer_settings(self.state.optimizer)]
 
 
 class _Replayer:

@@ -76,8 +76,8 @@ def _check_host_state(training: FoldTraining) -> None:
 
     This finds what a comparison of a few steps cannot, such as a counter that selects a branch much later.
     """
-    CudaSlot.prepare_optimizer(training.optimizer)
-    training.start_epoch(0)
+    CudaSlot.prepare_optimizer(training.state.optimizer)
+    training.start_epoch()
     for _ in range(WARMUP_CALL_COUNT):
         training.update_weights()
     pickler = _HostStatePickler(training.plan.device)
@@ -105,7 +105,7 @@ class _HostStatePickler(CopyingPickler):
 
     def dump_state(self, training: FoldTraining) -> dict[str, bytes]:
         cpu_state = torch.get_rng_state().numpy() if self._device_type != "cpu" else None
-        parts = {f"`{name}`": part for name, part in training.get_user_objects().items() if name != "scheduler"}
+        parts = {f"`{name}`": getattr(training.state, name) for name in ("network", "optimizer", "loss", "augment")}
         parts["a random generator on the CPU"] = random.getstate(), np.random.get_state(), cpu_state  # noqa: NPY002
         contents = {}
         for name, part in parts.items():

@@ -1,8 +1,8 @@
 """A user's `nn.Module` as a learner."""
 
-import hashlib
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+import os
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
@@ -17,8 +17,8 @@ from sealtune_objectives.datasets.encoding import prepare_encoded_table
 from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.datasets.stored_rows import Rows
 from sealtune_objectives.datasets.tensor_inputs import TensorInputs, prepare_tensors
+from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.inference.tensors import NamedArrays
 from sealtune_objectives.learner import (
     FoldModel,
     Learner,
@@ -29,18 +29,18 @@ from sealtune_objectives.learner import (
     Runner,
     Trainer,
     TrainerFactory,
+    TrialModels,
 )
 from sealtune_objectives.module.builder import Builder
-from sealtune_objectives.module.task import EncodedRows, ExportedNetwork, Task
-from sealtune_objectives.module.variants import VariantChecker
+from sealtune_objectives.module.task import EncodedRows, Task
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 from sealtune_objectives.problem import ArrayInputs, Fold, Inputs, LearnerError, Problem
+from sealtune_objectives.serialization.pickled_models import decode_pickle, encode_pickle, get_pickle_path
 from sealtune_objectives.training.config import TrainingConfig
-from sealtune_objectives.training.originals import get_original_path
 
 _SECONDS_PER_STEP, _SECONDS_PER_ELEMENT, _TYPICAL_EPOCHS = 2e-3, 5e-8, 35
 _OUTPUT_COUNT_FILE = "output_count"
-_EXAMPLE_ROW_COUNT, _PREFLIGHT_ROW_COUNT = 5, 16
+_PREFLIGHT_ROW_COUNT = 16
 _LARGE_ROW_ELEMENTS, _LARGE_ROW_BATCH_SIZE = 10_000, 64
 # A GPU finishes a small network's kernels faster than one Python process can launch them.
 _SMALL_NETWORK_PARAMETERS, _SMALL_NETWORKS_PER_GPU = 2_000_000, 4
@@ -51,6 +51,8 @@ _MAX_RESIDENT_CPU_BYTES, _MAX_RESIDENT_GPU_FRACTION, _MAX_GRAPH_MEMORY_FRACTION 
 @dataclass(frozen=True)
 class ModuleOptions:
     config: TrainingConfig
+    study_directory: Path
+    """Where exported networks are kept. The rows of a refit may be in another directory."""
     has_default_batch_size: bool
     standard_param_names: tuple[str, ...]
     """`build` receives all other params as keyword arguments."""
@@ -61,10 +63,12 @@ class ModuleOptions:
     choose_device: Callable[[Learner], DeviceInfo]
     """Returns the device that the search will train on."""
     start_process: Callable[[], AbstractContextManager[Runner]]
-    """Starts the process in which the preflight check loads stored networks. It has not run the user's code."""
+    """Starts the process that checks CUDA graphs."""
     augmented_rows: AugmentedRows | None = None
     function_names: tuple[str, ...] = ()
     """The function settings that the user set."""
+    load_collate_fn: Callable[[], Parameters | None] = lambda: None
+    allow_pickle: bool = False
     grad_clip: float | None = None
     cuda_graphs: bool = False
     searched_values: Mapping[str, Collection[Any]] = field(default_factory=dict)
@@ -84,34 +88,25 @@ class ModuleLearner:
         self._directory = directory
         self._preprocessing = preprocessing
         self._options = options
-        self._is_architecture_checked = False
         self._graph_job_bytes: int | None = None
         """The GPU memory of one job, if concurrent CUDA graphs passed their check."""
         self._graph_failure: str | None = None
 
     def run_preflight_check(self, run: Runner) -> Preflight:
         """Take each variant through a training step, export, storage and loading, with the code that a trial uses."""
-        task = self._task
-        rows = self._select_preflight_rows()
-        checker = VariantChecker(run, self._list_preflight_steps(rows), self._examples)
-        inputs = list(task.collated.iter_batches(rows)) if task.collated else [task.validation_rows.take(rows)]
-        variants = self._options.preflight_params
-        with self._options.start_process() as run_in_new_process:
-            results = checker.check_distinct_variants(variants, inputs, run_in_new_process)
-        self._check_architecture(results[checker.get_behavior(params)].exported.architecture for params in variants)
-        if "loss" in self._options.function_names and not task.builder.stored_output_count:
-            write_atomic(self._directory / _OUTPUT_COUNT_FILE, str(run(_count_outputs, task.builder)).encode())
-        searched_values = self._options.searched_values.items()
-        ignored_names = tuple(
-            name for name, values in searched_values if not checker.has_effect(name, values, variants)
-        )
-        max_parameter_count = max(result.parameter_count for result in results.values())
-        if max_parameter_count <= _SMALL_NETWORK_PARAMETERS and task.builder.row_element_count <= _LARGE_ROW_ELEMENTS:
+        task, options = self._task, self._options
+        steps = self._list_preflight_steps(self._select_preflight_rows())
+        report = run(_check_network, os.getpid(), steps, options.preflight_params, options.searched_values)
+        if isinstance(report, str):
+            raise LearnerError(f"The network cannot be used: {report}")
+        parameter_count, ignored_names, output_count = report
+        if "loss" in options.function_names and not task.builder.stored_output_count:
+            write_atomic(self._directory / _OUTPUT_COUNT_FILE, str(output_count).encode())
+        if parameter_count <= _SMALL_NETWORK_PARAMETERS and task.builder.row_element_count <= _LARGE_ROW_ELEMENTS:
             self.workers_per_gpu = _SMALL_NETWORKS_PER_GPU
             if self._options.cuda_graphs:  # a large network keeps the GPU busy without them
                 self._check_graphs()
-        outputs = [output for result in results.values() for output in result.outputs]
-        return Preflight(asdict(task.config), outputs, ignored_names)
+        return Preflight(asdict(task.config), ignored_names)
 
     def estimate_job_seconds(self) -> float:
         return min(_TYPICAL_EPOCHS, self._task.config.max_epochs) * self._epoch_seconds
@@ -131,25 +126,34 @@ class ModuleLearner:
     def make_trainer_factory(self) -> TrainerFactory:
         return partial(_start_trainer, self._task)
 
-    def export_models(self, trial: int, params: Params, fold_models: list[FoldModel], run: Runner) -> list[FoldModel]:
-        """Attach the exported graph, which holds no weights itself, to each fold's weights.
+    def export_models(self, trial: TrialModels, run: Runner) -> list[FoldModel]:
+        """Attach the network's structure, which holds no weights itself, to the weights of each model that lacks it.
 
-        The graph is cached on disk, so that the digest is stable and later commands do not need the user's code.
+        The structure is cached on disk, so that the digest is stable and later commands do not need the user's code.
         """
-        path = self._directory / "programs" / f"{trial}.pt2"
-        if not path.exists():
-            export = partial(run, _export_network, self._task.builder)
-            stored_names = list(fold_models[0].parameters.tensors)
-            if not self._is_architecture_checked:  # otherwise the weights could be loaded into an edited network
-                variants = self._options.preflight_params
-                self._check_architecture(export(each, self._examples, stored_names).architecture for each in variants)
-            exported = export(params, self._examples, stored_names)
-            write_atomic(get_original_path(self._directory, exported.program), exported.original)
-            write_atomic(path, exported.program)
-        program = path.read_bytes()
+        directory = self._options.study_directory
+        graph_path, pickle_path = (directory / "programs" / f"{trial.key}.{suffix}" for suffix in ("pt2", "json"))
+        if not (graph_path.exists() or pickle_path.exists()):
+            exported = run(_export_trial, self._task, trial._replace(models=trial.models[:1]))
+            if isinstance(exported, str):
+                raise LearnerError(
+                    f"With the present `network`, trial {trial.key} does not reproduce its validation predictions: "
+                    f"{exported}. If the network was edited, undo that or select another trial. Otherwise keep all its "
+                    f"state in parameters and buffers, and tune under a new `name`."
+                )
+            kind, structure, pickled_model = exported
+            write_atomic(get_pickle_path(directory, structure.payload), pickled_model)
+            if kind == "torch_export":
+                write_atomic(graph_path, structure.payload)
+            else:
+                write_atomic(pickle_path, encode_pickle(structure).encode())
+        if graph_path.exists():
+            kind, structure = "torch_export", Parameters({}, graph_path.read_bytes(), {"packages": ["torch"]})
+        else:
+            kind, structure = "pickled_module", decode_pickle(pickle_path.read_text())
         return [
-            FoldModel(kind, replace(parameters, payload=program, options={"packages": ["torch"]}))
-            for kind, parameters in fold_models
+            model if model.parameters.payload else FoldModel(kind, replace(structure, tensors=model.parameters.tensors))
+            for model in trial.models
         ]
 
     def _plan_eager_execution(self, device: DeviceInfo) -> ExecutionPlan:
@@ -167,7 +171,11 @@ class ModuleLearner:
         if self._options.augmented_rows or "collate_fn" in self._options.function_names:
             return math.inf
         copy_count = len(set(map(id, [self._task.validation_rows, *self._task.training_rows])))
-        return copy_count * len(self.problem.labels) * sum(array[0].nbytes for array in self._examples.values())
+        return (
+            copy_count
+            * len(self.problem.labels)
+            * sum(array[0].nbytes for array in self._task.load_examples().values())
+        )
 
     def _check_graphs(self) -> None:
         plan = self._plan_eager_execution(self._options.choose_device(self))
@@ -201,8 +209,8 @@ class ModuleLearner:
     def _list_preflight_steps(self, rows: Array) -> list[tuple[Task, ExecutionPlan]]:
         """Return tasks with one small fold, which validates on `rows`.
 
-        The first is the same in every run, so that its outputs show edited code: it trains on the CPU, on stored rows.
-        If the search trains on another device or rereads the user's Dataset, a second does so with one full batch.
+        The first trains on the CPU, on stored rows, so that its outputs depend on the params alone. If the search
+        trains on another device or rereads the user's Dataset, a second does so with one full batch.
         """
         task, batch_size = self._task, self._task.config.batch_size
         # An epoch of these tasks is one step, and a scheduler should receive the `total_steps` of a real fold.
@@ -221,19 +229,6 @@ class ModuleLearner:
             steps.append((replace(task, problem=replace(self.problem, folds=(fold,))), plan))
         return steps
 
-    def _check_architecture(self, architectures: Iterable[str]) -> None:
-        """Store a digest of all variants on the first call, and raise `LearnerError` if it differs later."""
-        digest = hashlib.sha256("".join(architectures).encode()).hexdigest()
-        path = self._directory / "architecture"
-        if not path.exists():
-            write_atomic(path, digest.encode())
-        elif path.read_text() != digest:
-            raise LearnerError(
-                "The network has changed since this study's trials were trained. Undo the change, or tune under "
-                "another `name`."
-            )
-        self._is_architecture_checked = True
-
     @cached_property
     def _task(self) -> Task:
         options, problem = self._options, self.problem
@@ -250,7 +245,9 @@ class ModuleLearner:
         training_rows: list[Rows]
         collated = None
         if self._preprocessing.input_kind == "tensors":
-            tensors = TensorInputs.open(self._directory, self._preprocessing, options.augmented_rows)
+            tensors = TensorInputs.open(
+                self._directory, self._preprocessing, options.augmented_rows, options.load_collate_fn()
+            )
             validation_rows = tensors.validation
             training_rows = [tensors.training] * len(problem.folds)
             shapes = {part["name"]: tuple(part["shape"]) for part in tensors.schema["parts"]}
@@ -269,13 +266,9 @@ class ModuleLearner:
             is_dataset = False
         if options.has_default_batch_size and (is_dataset or builder.row_element_count > _LARGE_ROW_ELEMENTS):
             config = replace(config, batch_size=min(config.batch_size, _LARGE_ROW_BATCH_SIZE))
-        return Task(problem, builder, config, training_rows, validation_rows, options.grad_clip, collated)
-
-    @property
-    def _examples(self) -> NamedArrays:
-        if collated := self._task.collated:
-            return collated.load_examples(self.problem.folds[0].train, _EXAMPLE_ROW_COUNT)
-        return self._task.validation_rows.take(np.resize(self.problem.folds[0].train, _EXAMPLE_ROW_COUNT))
+        return Task(
+            problem, builder, config, training_rows, validation_rows, options.grad_clip, collated, options.allow_pickle
+        )
 
     @property
     def _epoch_seconds(self) -> float:
@@ -287,14 +280,16 @@ class ModuleLearner:
 
 
 # The functions below run in a worker, so that only the worker imports torch.
-def _count_outputs(builder: Builder) -> int:
-    return builder.n_outputs
+def _check_network(driver_pid: int, steps: Any, variants: list[Params], searched_values: Any) -> Any:
+    from sealtune_objectives.module.preflight import check_network
+
+    return check_network(steps, variants, searched_values, uses_new_process=os.getpid() != driver_pid)
 
 
-def _export_network(*arguments: Any) -> ExportedNetwork:
-    from sealtune_objectives.module.preflight import export_network
+def _export_trial(task: Task, trial: TrialModels) -> Any:
+    from sealtune_objectives.module.export import export_trial
 
-    return export_network(*arguments)
+    return export_trial(task, trial)
 
 
 def _check_graphs(*arguments: Any) -> int | str:

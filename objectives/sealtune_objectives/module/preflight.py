@@ -1,11 +1,10 @@
-"""The preflight check and the export of a user's network.
-
-Failures are returned as messages, because a worker process reports only the text of an exception.
-"""
+"""The preflight check of a user's network. A variant is the network for one set of params."""
 
 import hashlib
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,128 +13,117 @@ import torch
 from torch import nn
 
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.inference.program import compute_module_logits, load_program
+from sealtune_objectives.inference.program import compute_module_logits
 from sealtune_objectives.inference.tensors import NamedArrays
 from sealtune_objectives.inference.weights import flatten_weights, unflatten_weights
-from sealtune_objectives.learner import Job, Params
-from sealtune_objectives.module.builder import Builder
-from sealtune_objectives.module.recipe import (
-    compute_probe_losses,
-    get_optimizer_settings,
-    iter_log_magnitudes,
-    prefers_correct_logits,
-)
-from sealtune_objectives.module.task import ExportedNetwork, PreflightResult, Task
+from sealtune_objectives.learner import FoldModel, Job, Params, Runner
+from sealtune_objectives.module.export import build_for_export, export_network
+from sealtune_objectives.module.recipe import Loss, get_optimizer_settings, prefers_correct_logits
+from sealtune_objectives.module.task import NetworkReport, Task
 from sealtune_objectives.module.training import FoldTraining
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import LearnerError
-from sealtune_objectives.serialization.graph import (
-    FlatInputs,
-    export_module,
-    get_state,
-    remove_weights,
-    serialize_program,
-)
+from sealtune_objectives.serialization.graph import FlatInputs
+from sealtune_objectives.serialization.loading_check import LoadingError, open_loading_runner, predict_with_stored_model
 from sealtune_objectives.serialization.user_code import check_not_shared, is_user_module
-from sealtune_objectives.training.originals import dump_original
 from sealtune_objectives.training.output_range import describe_bounded_outputs
-from sealtune_objectives.training.sequential import preserve_random_state, seed_libraries
+from sealtune_objectives.training.sequential import preserve_random_state
 
-# The seeds differ, as they do in a study, so that random state outside the stored weights changes the outputs.
-_EXPORT_SEED, _TRAINING_SEED = 0, 1
+# It differs from the seed of the export, so that random state outside the stored weights changes the outputs.
+_TRAINING_SEED = 1
 _FULL_PRECISION_TOLERANCE, _LOW_PRECISION_TOLERANCE = 2e-4, 0.02
+
+Steps = list[tuple[Task, ExecutionPlan]]
+"""Tasks with one small fold. The first trains on the CPU, and the last as the search does."""
 
 
 class _PreflightError(Exception):
     """A check failed. The message completes a sentence whose subject is `_VariantCheck.current_step`."""
 
 
-def export_network(
-    builder: Builder, params: Params, examples: NamedArrays, stored_names: Collection[str]
-) -> ExportedNetwork:
-    """Build the network for `params`, and export its graph without the tensors in `stored_names`."""
-    with preserve_random_state():
-        return _export_graph(_build_for_export(builder, params), examples, stored_names)
+def check_network(
+    steps: Steps, variants: list[Params], searched_values: Mapping[str, Collection[Any]], uses_new_process: bool
+) -> NetworkReport | str:
+    """Train, export, store and load one variant of each behavior. Return an error message on failure."""
+    checks: dict[str, _VariantCheck] = {}
 
+    def get_check(params: Params) -> _VariantCheck:
+        if repr(params) not in checks:
+            checks[repr(params)] = _VariantCheck(steps, params)
+        return checks[repr(params)]
 
-def check_variant(
-    steps: list[tuple[Task, ExecutionPlan]], params: Params, examples: NamedArrays, known: Collection[str] | None
-) -> tuple[str, PreflightResult | None] | str:
-    """Train the network for one step of each of `steps`, and export it. Return an error message on failure.
+    def has_effect(name: str, values: Collection[Any]) -> bool:
+        """Try each distinct variant, because a hyperparameter may apply only with one choice of another."""
+        bases = [check.params for check in distinct.values() if name in check.params]
+        try:
+            behaviors = ({get_check({**base, name: value}).behavior for value in values} for base in bases)
+            return not bases or any(len(each) > 1 for each in behaviors)
+        except LearnerError:  # the search may never try this combination
+            return True
 
-    Return a digest of the behavior in the first step, and a result with that step's outputs and the last one's weights.
-    The result is None, and the other steps and the export are skipped, if the digest is in `known` or `known` is None.
-    """
-    check = _VariantCheck(steps[0][0].builder, params)
     try:
-        with preserve_random_state():
-            return check.run(steps, examples, known)
+        with preserve_random_state(), open_loading_runner(uses_new_process, "torch.export") as run:
+            distinct = {check.behavior: check for check in map(get_check, variants)}
+            parameter_counts = [check.check_stored_network(run) for check in distinct.values()]
+            ignored_names = tuple(name for name, values in searched_values.items() if not has_effect(name, values))
     except LearnerError as error:
         return str(error)
-    except _PreflightError as error:
-        return f"{check.current_step} {error}."
-    except Exception as error:
-        return f"{check.current_step} raised {_format_exception(error)}"
-
-
-def check_stored_network(result: PreflightResult, inputs: list[NamedArrays]) -> str | None:
-    """Store and load the network in `result`. Return an error message unless it reproduces its logits for `inputs`."""
-    try:
-        stored = safetensors.numpy.save(flatten_weights([result.weights]))
-        program = load_program(result.exported.program, unflatten_weights(safetensors.numpy.load(stored))[0])
-        all_logits = np.concatenate([program(batch.values()) for batch in inputs])
-        for actual in (all_logits, program(array[:1] for array in inputs[0].values())):
-            expected = result.logits[: len(actual)]
-            if not _are_close(actual, expected, result.tolerance):
-                return (
-                    f"changed its logits by up to {np.abs(actual - expected).max():.2g}. Keep all state that is random "
-                    f"or learned in parameters and buffers (`register_buffer`)."
-                )
-    except Exception as error:
-        return f"without your code raised {_format_exception(error)}"
-    return None
+    return NetworkReport(max(parameter_counts), ignored_names, steps[0][0].builder.n_outputs)
 
 
 class _VariantCheck:
-    def __init__(self, builder: Builder, params: Params) -> None:
-        self._builder = builder
-        self._params = params
-        self._call = builder.describe(params)
-        self._outputs: list[list[float]] = []
+    def __init__(self, steps: Steps, params: Params) -> None:
+        """Take one training step on the CPU."""
+        self.params = params
+        self._steps = steps
+        self._builder = steps[0][0].builder
+        self._call = self.current_step = self._builder.describe(params)
+        self._outputs: list[float] = []
         self._row_shape: tuple[int, ...] = ()
         """The shape of the outputs for one row."""
-        self.current_step = self._call
+        with self._translate_errors():
+            state = self._train(*steps[0]).state
+        # The optimizer's settings count as well as the outputs, because a warm-up can make the first step a no-op.
+        description = repr((state.network, get_optimizer_settings(state.optimizer), self._outputs))
+        self.behavior = hashlib.sha256(description.encode()).hexdigest()
 
-    def run(
-        self, steps: list[tuple[Task, ExecutionPlan]], examples: NamedArrays, known: Collection[str] | None
-    ) -> tuple[str, PreflightResult | None]:
-        behavior = ""
-        for task, plan in steps:
+    def check_stored_network(self, run: Runner) -> int:
+        """Train one step as the search does, and store and load the result. Return the number of parameters."""
+        task, plan = self._steps[-1]
+        with self._translate_errors():
             training = self._train(task, plan)
-            model, logits = training.export_best()
-            self._outputs[-1] += logits.ravel().tolist()
-            if not behavior:
-                self._outputs[0] += _describe_recipe(training)
-                behavior = _compute_behavior_digest(training, self._outputs[0])
-            if known is None or behavior in known:
-                return behavior, None
-        parameters = list(training.network.parameters())
-        has_low_precision = plan.device != "cpu" or any(parameter.element_size() < 4 for parameter in parameters)
-        tolerance = _LOW_PRECISION_TOLERANCE if has_low_precision else _FULL_PRECISION_TOLERANCE
-        self._check_rows_are_independent(training.network, examples, plan.device, tolerance)
+            (_, trained), logits = training.export_best()
+            parameters = list(training.state.network.parameters())
+            has_low_precision = plan.device != "cpu" or any(parameter.element_size() < 4 for parameter in parameters)
+            tolerance = _LOW_PRECISION_TOLERANCE if has_low_precision else _FULL_PRECISION_TOLERANCE
+            examples = self._steps[0][0].load_examples()
+            self._check_rows_are_independent(training.state.network, examples, plan.device, tolerance)
 
-        self.current_step = f"exporting the result of {self._call} with torch.export"
-        weights = model.parameters.tensors
-        network = _build_for_export(self._builder, self._params)
-        exported = _export_graph(network, examples, weights)
-        self.current_step = f"the result of {self._call}"
-        if bound := describe_bounded_outputs(network, list(examples.values())):
-            raise _PreflightError(
-                f"has outputs that are {bound}, expected logits. Remove its final activation, such as a sigmoid or a "
-                f"softmax, which the loss and the predictor apply themselves"
-            )
-        parameter_count = sum(parameter.numel() for parameter in parameters)
-        return behavior, PreflightResult(exported, weights, logits, tolerance, parameter_count, self._outputs[0])
+            self.current_step = f"exporting the result of {self._call}{'' if task.collated else ' with torch.export'}"
+            network = build_for_export(task, self.params)
+            kind, structure, _ = export_network(task, network, trained.tensors)
+            self.current_step = f"the result of {self._call}"
+            if bound := describe_bounded_outputs(network, list(examples.values())):
+                raise _PreflightError(
+                    f"has outputs that are {bound}, expected logits. Remove its final activation, such as a sigmoid or "
+                    f"a softmax, which the loss and the predictor apply themselves"
+                )
+            self.current_step = f"storing and loading the result of {self._call}"
+            content = safetensors.numpy.save(flatten_weights([trained.tensors]))
+            stored = replace(structure, tensors=unflatten_weights(safetensors.numpy.load(content))[0])
+            _check_loaded_logits(run, task, FoldModel(kind, stored), logits, tolerance)
+        return sum(parameter.numel() for parameter in parameters)
+
+    @contextmanager
+    def _translate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except LearnerError:
+            raise
+        except _PreflightError as error:
+            raise LearnerError(f"{self.current_step} {error}.") from None
+        except Exception as error:
+            raise LearnerError(f"{self.current_step} raised {_format_exception(error)}") from None
 
     def _train(self, task: Task, plan: ExecutionPlan) -> FoldTraining:
         batch_size = task.config.batch_size
@@ -148,10 +136,9 @@ class _VariantCheck:
             self.current_step = f"training the result of {self._call} on {plan.device} on a batch of shape {shapes}"
 
         self.current_step = self._call
-        self._outputs.append([])
-        training = FoldTraining(task, plan, Job(0, 0, self._params, _TRAINING_SEED), None, check_module)
-        with training.network.register_forward_hook(self._check_outputs):
-            training.start_epoch(0)
+        training = FoldTraining(task, plan, Job(0, 0, self.params, _TRAINING_SEED), None, check_module)
+        with training.state.network.register_forward_hook(self._check_outputs):
+            training.start_epoch()
             training.update_weights()
             training.step_scheduler()
             self.current_step = f"evaluating the result of {self._call} after a training step"
@@ -163,9 +150,9 @@ class _VariantCheck:
                 f"gave a training loss of {losses[0]:.3g} and a validation loss of {losses[1]:.3g}. Check for NaN or "
                 f"infinite inputs, which `standardise=True` replaces in a single array, and for float16 weights"
             )
-        if plan.device == "cpu" and "loss" in self._builder.function_names:
-            _check_loss(training, self._row_shape)
-        training.save_best_state()
+        if plan.device == "cpu" and training.state.loss:
+            _check_loss(training.state.loss, self._row_shape)
+        training.save_best_weights()
         return training
 
     def _check_outputs(self, network: nn.Module, inputs: tuple[torch.Tensor, ...], outputs: Any) -> None:
@@ -183,7 +170,7 @@ class _VariantCheck:
         if network.training and "loss" in self._builder.function_names:
             self.current_step += f", where `loss` gets outputs of shape {shape} and int64 class indices,"
         self._row_shape = tuple(outputs.shape[1:])
-        self._outputs[-1] += outputs.flatten().tolist()
+        self._outputs += outputs.flatten().tolist()
 
     def _check_rows_are_independent(
         self, network: FlatInputs, examples: NamedArrays, device: str, tolerance: float
@@ -197,8 +184,8 @@ class _VariantCheck:
             )
 
 
-def _check_loss(training: FoldTraining, row_shape: tuple[int, ...]) -> None:
-    if prefers_correct_logits(training.get_user_objects()["loss"], row_shape) is False:
+def _check_loss(loss: Loss, row_shape: tuple[int, ...]) -> None:
+    if prefers_correct_logits(loss, row_shape) is False:
         raise LearnerError(
             f"`loss` is not lower for correct logits than for wrong ones, with outputs of shape {(4, *row_shape)} and "
             f"labels of shape (4,). Check its sign, and reshape the outputs so that they do not broadcast against the "
@@ -206,46 +193,20 @@ def _check_loss(training: FoldTraining, row_shape: tuple[int, ...]) -> None:
         )
 
 
-def _describe_recipe(training: FoldTraining) -> list[float]:
-    """Return numbers that identify the user's loss, optimizer and scheduler.
-
-    The outputs after one step do not: Adam's first step depends only on the gradient's sign, and ignores momentum.
-    """
-    builder = training.task.builder
-    parts: list[Any] = []
-    if "loss" in builder.function_names:
-        parts.append(compute_probe_losses(training.get_user_objects()["loss"], builder.n_outputs))
-    if "optimizer" in builder.function_names:
-        parts.append(get_optimizer_settings(training.optimizer))
-    if training.scheduler:
-        parts.append(training.scheduler.state_dict())
-    return list(iter_log_magnitudes(parts))
-
-
-def _compute_behavior_digest(training: FoldTraining, outputs: list[float]) -> str:
-    """The optimizer's settings count as well as the outputs, because a warm-up can make the first step a no-op."""
-    description = repr((training.network, get_optimizer_settings(training.optimizer), outputs))
-    return hashlib.sha256(description.encode()).hexdigest()
-
-
-def _build_for_export(builder: Builder, params: Params) -> FlatInputs:
-    function = builder.load_functions()["network"]
-    seed_libraries(_EXPORT_SEED)
-    network = FlatInputs(builder.build(function, params), builder.structure, builder.shapes)
-    network.variable_axes = builder.variable_axes
-    return network
-
-
-def _export_graph(network: FlatInputs, examples: NamedArrays, stored_names: Collection[str]) -> ExportedNetwork:
-    program = export_module(network, examples.values())
-    operations = [(str(node.target), str(node.args), str(node.kwargs)) for node in program.graph.nodes]
-    shapes = {name: tuple(np.shape(tensor)) for name, tensor in network.state_dict().items()}
-    requires_grad = [parameter.requires_grad for parameter in network.parameters()]
-    remove_weights(program, stored_names)
-    original = dump_original(
-        network.module, {name: tensor for name, tensor in get_state(network).items() if name in stored_names}
-    )
-    return ExportedNetwork(serialize_program(program), repr((operations, shapes, requires_grad)), original)
+def _check_loaded_logits(run: Runner, task: Task, model: FoldModel, expected: Array, tolerance: float) -> None:
+    """Compare the stored model's logits for the validation rows, and for one row alone, with `expected`."""
+    batches = list(task.iter_model_inputs(task.problem.folds[0].validation))
+    single_row = {name: array[:1] for name, array in batches[0].items()}
+    try:
+        *logits, single_logits = predict_with_stored_model(run, model, [*batches, single_row], task.collated)
+    except LoadingError as error:
+        raise _PreflightError(f"without your code raised {error}") from None
+    for actual in (np.concatenate(logits), single_logits):
+        if not _are_close(actual, expected[: len(actual)], tolerance):
+            raise _PreflightError(
+                f"changed its logits by up to {np.abs(actual - expected[: len(actual)]).max():.2g}. Keep all state "
+                f"that is random or learned in parameters and buffers (`register_buffer`)"
+            )
 
 
 def _format_exception(error: Exception) -> str:

@@ -1,12 +1,11 @@
 """The loss and the optimizer of a user's network: the user's own, or the defaults."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -64,37 +63,6 @@ def prefers_correct_logits(loss: Loss, row_shape: tuple[int, ...]) -> bool | Non
         correct, wrong = (float(loss(each, labels).mean()) for each in (logits, logits.roll(1, 0)))
         return correct < wrong and not math.isclose(correct, wrong, rel_tol=1e-5) if math.isfinite(wrong) else None
     return None
-
-
-def compute_probe_losses(loss: Loss, output_count: int, is_reversed: bool = False) -> list[float]:
-    """Return `loss` for fixed batches of logits and labels on the CPU, or no values if it does not accept them.
-
-    `is_reversed` exchanges two classes, in both the logits and the labels.
-    """
-    logits = 4 * torch.arange(1.0, 1 + 16 * output_count).sin().reshape(16, output_count)
-    labels = torch.arange(16) ** 2 // 5 % max(output_count, 2)
-    if is_reversed:
-        logits, labels = logits.flip(1) if output_count == 2 else -logits, 1 - labels
-    with suppress(Exception), torch.no_grad():
-        losses = [float(loss(logits[:row_count], labels[:row_count])) for row_count in (5, 16)]
-        return list(filter(math.isfinite, losses))
-    return []
-
-
-def is_symmetric_loss(loss: Callable[..., Any]) -> bool:
-    """Return whether the user's `loss` is known to treat two classes alike, which it does not with class weights."""
-    arguments = prepare_user_loss(loss, "cpu"), count_binary_outputs(loss)
-    losses, reversed_losses = (compute_probe_losses(*arguments, is_reversed) for is_reversed in (False, True))
-    return bool(losses) and np.allclose(losses, reversed_losses, rtol=1e-4)
-
-
-def iter_log_magnitudes(value: Any) -> Iterator[float]:
-    """Yield the logarithm of each finite number in nested containers, so that an absolute tolerance is relative."""
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from iter_log_magnitudes(item)
-    elif isinstance(value, int | float) and math.isfinite(value):
-        yield math.log(abs(value) + 1e-30)
 
 
 def make_default_optimizer(module: nn.Module, params: Params) -> torch.optim.Optimizer:

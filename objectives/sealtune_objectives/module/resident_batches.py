@@ -56,7 +56,7 @@ class ResidentBatches:
         self._batch_indices.copy_(torch.from_numpy(self._shuffle(epoch)))
         self._step.fill_(first_step)
 
-    def load_next_batch(self) -> Batch:
+    def load_next_batch(self, collate_fn: object = None) -> Batch:
         indices = self._batch_indices.index_select(0, self._step)[0]
         self._step += 1
         return self._gather(self._training_inputs, indices)

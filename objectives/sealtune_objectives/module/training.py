@@ -1,7 +1,8 @@
 """The training loop for a user's `nn.Module`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,11 @@ from sealtune_objectives.inference.tensors import as_array, flatten_inputs, unfl
 from sealtune_objectives.learner import EpochReport, FoldModel, FoldResult, Job, Trainer
 from sealtune_objectives.module import recipe
 from sealtune_objectives.module.batches import FoldBatches
-from sealtune_objectives.module.checkpoints import Checkpointer
-from sealtune_objectives.module.dropout import pool_dropout_masks
 from sealtune_objectives.module.resident_batches import ResidentBatches, ResidentRows
 from sealtune_objectives.module.task import Task
 from sealtune_objectives.planning import ExecutionPlan
-from sealtune_objectives.serialization.graph import FlatInputs, get_state
+from sealtune_objectives.serialization.graph import FlatInputs, get_state, set_state
+from sealtune_objectives.training.checkpoints import Checkpointer
 from sealtune_objectives.training.curves import compute_validation_f1
 from sealtune_objectives.training.early_stopping import CURVE_NAMES, RunningJob
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
@@ -44,46 +44,73 @@ def train_fold(training: "FoldTraining") -> Iterator[EpochReport | FoldResult | 
 
     Yield None wherever another job can use the host while the device works.
     """
-    job = training.job
+    job, state = training.job, training.state
     running = RunningJob(job, training.task.config.max_epochs)
-    checkpointer = Checkpointer(job.checkpoint_directory, training.plan.device)
-    first_step = 0
-    if checkpoint := checkpointer.restore():
-        training.load_state_dict(checkpoint)
-        first_step = checkpoint["step"]
-        for epoch, metrics in enumerate(checkpoint["history"]):
-            running.record_epoch(metrics)
-            if job.reports_epochs:  # the pruner may not have received the last ones
-                yield EpochReport(job, epoch, dict(zip(CURVE_NAMES, metrics, strict=True)))
+    for epoch, metrics in enumerate(state.history):
+        running.record_epoch(metrics)
+        if job.reports_epochs:  # the pruner may not have received the last ones before the checkpoint
+            yield EpochReport(job, epoch, dict(zip(CURVE_NAMES, metrics, strict=True)))
 
     while True:
-        epoch = len(running.history)
-        training.start_epoch(epoch, first_step)
-        for step in range(first_step, training.batches.steps_per_epoch):
-            if checkpointer.is_due:
-                checkpointer.save(training.state_dict() | {"step": step, "history": running.history})
+        epoch = len(state.history)
+        training.start_epoch()
+        while state.step < training.batches.steps_per_epoch:
+            if training.checkpointer.is_due:
+                training.checkpointer.save(state)
             training.update_weights()
             training.step_scheduler()
-            if (step + 1) % _STEPS_PER_TURN == 0:
+            state.step += 1
+            if state.step % _STEPS_PER_TURN == 0:
                 yield None
-        first_step = 0
+        state.step = 0
 
         device_metrics = training.validate()
         yield None
         metrics = device_metrics.tolist()
+        state.history.append(metrics)
         report = EpochReport(job, epoch, dict(zip(CURVE_NAMES, metrics, strict=True)))
         if running.record_epoch(metrics):
-            training.save_best_state()
-        if isinstance(training.scheduler, ReduceLROnPlateau):
-            training.scheduler.step(report.metrics["val_loss"])
+            training.save_best_weights()
+        if isinstance(state.scheduler, ReduceLROnPlateau):
+            state.scheduler.step(report.metrics["val_loss"])
         yield report
         if result := running.get_result(training.export_best):
             yield result
             return
 
 
+@dataclass
+class FoldState:
+    """Everything that training a fold can modify. Checkpoints refer to this class by its name."""
+
+    network: FlatInputs
+    optimizer: torch.optim.Optimizer
+    scheduler: Any
+    loss: recipe.Loss | None
+    augment: Callable[[Any], Any] | None
+    collate_fn: Callable[[list[Any]], Any] | None
+    frozen_layers: list[nn.Module]
+    loss_sum: Tensor
+    """The sum of the training losses of the current epoch."""
+    step: int = 0
+    """The index of the next batch of the current epoch."""
+    history: list[list[float]] = field(default_factory=list)
+    """Each finished epoch's value of each of `CURVE_NAMES`."""
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+
+    def move_to(self, device: str) -> None:
+        """Move a state that was saved on the CPU to a GPU."""
+        if self.loss_sum.device == torch.device(device):
+            return
+        for part in (self.state.network, self.loss, self.augment):
+            if isinstance(part, nn.Module):
+                part.to(device)
+        self.optimizer.load_state_dict(self.optimizer.state_dict())  # moves its state to the parameters' device
+        self.loss_sum = self.loss_sum.to(device)
+
+
 class FoldTraining:
-    """The network, the optimizer and the scheduler of one job."""
+    """The steps of training one job. Its state comes from the job's checkpoint, if there is one."""
 
     def __init__(
         self,
@@ -97,133 +124,119 @@ class FoldTraining:
         self.task = task
         self.plan = plan
         self.job = job
+        self.batches = ResidentBatches(task, job, rows) if rows else FoldBatches(task, job, plan.device)
+        self.checkpointer = Checkpointer(job.checkpoint_directory, plan.device)
+        self.state: FoldState = self.checkpointer.restore(self._create_state(check_module))
+        self.state.move_to(plan.device)
+        self._parameters = list(self.state.network.parameters())
+        class_weights = compute_class_weights(task.problem, job.params["class_weight"])
+        default_loss = recipe.make_default_loss(torch.tensor(class_weights, device=plan.device).float())
+        self._compute_loss = self.state.loss or default_loss
+
+    def _create_state(self, check_module: Callable[[Any], None]) -> FoldState:
+        task, params, device = self.task, self.job.params, self.plan.device
         functions = task.builder.load_functions()
-        self._augment = functions.get("augment")
-        self.batches = (
-            ResidentBatches(task, job, rows)
-            if rows
-            else FoldBatches(task, job, plan.device, functions.get("collate_fn"))
-        )
-
-        seed_libraries(job.seed)
-        module = task.builder.build(functions["network"], job.params)
+        seed_libraries(self.job.seed)
+        module = task.builder.build(functions["network"], params)
         check_module(module)
-        self._frozen_layers = _list_frozen_layers(module)
-        if plan.device == "cpu":
-            pool_dropout_masks(module)
-        self.network = FlatInputs(module, task.builder.structure, task.builder.shapes).to(plan.device)
+        frozen_layers = _list_frozen_layers(module)
+        network = FlatInputs(module, task.builder.structure, task.builder.shapes).to(device)
         with torch.no_grad():  # initializes lazy layers, because the optimizer needs each parameter's shape
-            self.network.eval()(*self.batches.load_example_batch().inputs)
+            network.eval()(*self.batches.load_example_batch().inputs)
 
-        if "loss" in functions:
-            self._compute_loss = recipe.prepare_user_loss(functions["loss"], plan.device)
-        else:
-            weights = compute_class_weights(task.problem, job.params["class_weight"])
-            self._compute_loss = recipe.make_default_loss(torch.tensor(weights, device=plan.device).float())
+        loss = recipe.prepare_user_loss(functions["loss"], device) if "loss" in functions else None
         make_optimizer = functions.get("optimizer", recipe.make_default_optimizer)
-        self.optimizer = recipe.call_factory("optimizer(module, params)", make_optimizer, module, dict(job.params))
-        recipe.check_optimizer(self.optimizer, module)
-        self.scheduler = None
+        optimizer = recipe.call_factory("optimizer(module, params)", make_optimizer, module, dict(params))
+        recipe.check_optimizer(optimizer, module)
+        scheduler = None
         if "scheduler" in functions:
             total_steps = task.config.max_epochs * self.batches.steps_per_epoch
-            self.scheduler = recipe.call_factory(
-                "scheduler(optimizer, total_steps)", functions["scheduler"], self.optimizer, total_steps
+            scheduler = recipe.call_factory(
+                "scheduler(optimizer, total_steps)", functions["scheduler"], optimizer, total_steps
             )
-            recipe.check_scheduler(self.scheduler)
+            recipe.check_scheduler(scheduler)
+        return FoldState(
+            network=network,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            loss=loss,
+            augment=functions.get("augment"),
+            collate_fn=functions.get("collate_fn"),
+            frozen_layers=frozen_layers,
+            loss_sum=torch.zeros((), device=device),
+        )
 
-        self._parameters = list(module.parameters())
-        self._loss_sum = torch.zeros((), device=plan.device)
-        self._best_state: dict[str, Tensor] = {}
-
-    def start_epoch(self, epoch: int, first_step: int = 0) -> None:
-        self.batches.start_epoch(epoch, first_step)
-        self.network.train()
-        for layer in self._frozen_layers:
+    def start_epoch(self) -> None:
+        state = self.state
+        self.batches.start_epoch(len(state.history), state.step)
+        state.network.train()
+        for layer in state.frozen_layers:
             layer.training = False
-        if first_step == 0:
-            self._loss_sum.zero_()
+        if state.step == 0:
+            state.loss_sum.zero_()
 
     def update_weights(self) -> None:
-        inputs, labels = self.batches.load_next_batch()
+        inputs, labels = self.batches.load_next_batch(self.state.collate_fn)
         inputs = self._augment_inputs(inputs)
         with self._autocast():
-            loss = self._compute_loss(self.network(*inputs), labels)
+            loss = self._compute_loss(self.state.network(*inputs), labels)
         loss.backward()
         if self.task.grad_clip:
             nn.utils.clip_grad_norm_(self._parameters, self.task.grad_clip)
-        self.optimizer.step()
+        self.state.optimizer.step()
         for parameter in self._parameters:
             parameter.grad = None
-        self._loss_sum += loss.detach().reshape(())
+        self.state.loss_sum += loss.detach().reshape(())
 
     def step_scheduler(self) -> None:
-        if self.scheduler and not isinstance(self.scheduler, ReduceLROnPlateau):  # which steps once per epoch
-            self.scheduler.step()
+        if self.state.scheduler and not isinstance(
+            self.state.scheduler, ReduceLROnPlateau
+        ):  # which steps once per epoch
+            self.state.scheduler.step()
 
     @torch.no_grad()
     def validate(self) -> Tensor:
         """Return the epoch's value of each of `CURVE_NAMES`, on the device."""
-        self.network.eval()
+        self.state.network.eval()
         logits, labels, losses = [], [], []
         for batch in self.batches.iter_validation_batches():
             with self._autocast():
-                outputs = self.network(*batch.inputs)
+                outputs = self.state.network(*batch.inputs)
                 losses.append(self._compute_loss(outputs, batch.labels).reshape(()).float() * len(outputs))
             logits.append(_convert_to_logits(outputs))
             labels.append(batch.labels)
         all_labels = torch.cat(labels)[None, None]
         f1 = compute_validation_f1(torch.cat(logits).T[None], all_labels, torch.ones_like(all_labels))
         validation_loss = torch.stack(losses).sum() / all_labels.numel()
-        return torch.stack([self._loss_sum / self.batches.steps_per_epoch, validation_loss, f1.squeeze()])
+        return torch.stack([self.state.loss_sum / self.batches.steps_per_epoch, validation_loss, f1.squeeze()])
 
-    def save_best_state(self) -> None:
-        self._best_state = {name: tensor.detach().clone() for name, tensor in get_state(self.network).items()}
+    def save_best_weights(self) -> None:
+        self.state.best_weights = {
+            name: tensor.detach().clone() for name, tensor in get_state(self.state.network).items()
+        }
 
     @torch.no_grad()
     def export_best(self) -> tuple[FoldModel, Array]:
         """Return the best weights, and their validation logits in full precision, as the stored model computes them."""
-        set_state(self.network, self._best_state)
-        self.network.eval()
+        set_state(self.state.network, self.state.best_weights)
+        self.state.network.eval()
         batches = self.batches.iter_validation_batches()
-        logits = torch.cat([_convert_to_logits(self.network(*batch.inputs)) for batch in batches]).cpu().numpy()
+        logits = torch.cat([_convert_to_logits(self.state.network(*batch.inputs)) for batch in batches]).cpu().numpy()
         logits = self.batches.restore_validation_order(logits)
         if logits.shape[1] == 1:
             logits = np.hstack([np.zeros_like(logits), logits])
         correction = compute_logit_correction(self.task.problem, self.job.params["class_weight"])
-        weights = {name: as_array(tensor) for name, tensor in self._best_state.items()} | {LOGIT_CORRECTION: correction}
+        weights = {name: as_array(tensor) for name, tensor in self.state.best_weights.items()} | {
+            LOGIT_CORRECTION: correction
+        }
         return FoldModel("torch_export", Parameters(weights)), apply_logit_correction(logits, correction)
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {name: part.state_dict() for name, part in self._get_stateful_parts().items()}
-        buffers = dict(self.network.named_buffers())  # a module's `state_dict` omits non-persistent ones
-        return state | {"buffers": buffers, "best_state": self._best_state, "loss_sum": self._loss_sum}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._get_stateful_parts().items():
-            part.load_state_dict(state[name])
-        set_state(self.network, state["buffers"])
-        self._best_state = state["best_state"]
-        self._loss_sum.copy_(state["loss_sum"])
-
-    def get_user_objects(self) -> dict[str, Any]:
-        """Return the objects of the user's recipe, by the names of their settings."""
-        return {
-            "network": self.network,
-            "optimizer": self.optimizer,
-            "scheduler": self.scheduler,
-            "loss": self._compute_loss,
-            "augment": self._augment,
-        }
-
-    def _get_stateful_parts(self) -> dict[str, Any]:
-        return {name: part for name, part in self.get_user_objects().items() if hasattr(part, "state_dict")}
-
     def _augment_inputs(self, inputs: list[Tensor]) -> list[Tensor]:
-        if self._augment is None:
+        if self.state.augment is None:
             return inputs
         builder = self.task.builder
         structured = unflatten_inputs(builder.structure, dict(zip(builder.shapes, inputs, strict=True)))
-        augmented = flatten_inputs(self._augment(structured))
+        augmented = flatten_inputs(self.state.augment(structured))
         return [augmented[name] for name in builder.shapes]
 
     def _autocast(self) -> AbstractContextManager[Any]:
@@ -236,17 +249,6 @@ def _convert_to_logits(outputs: Tensor) -> Tensor:
     """Return float32 logits `[row, output]`. Two outputs become their difference, which is the logit of class 1."""
     logits = outputs.float().reshape(len(outputs), -1)
     return logits[:, 1:] - logits[:, :1] if logits.shape[1] == 2 else logits
-
-
-@torch.no_grad()
-def set_state(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Load parameters and buffers by the names that `get_state` gives them."""
-    state = get_state(module)
-    for name, tensor in tensors.items():
-        if isinstance(state[name], nn.Parameter):
-            state[name].copy_(tensor)
-        else:  # a buffer may be an expanded view, which cannot be written in place
-            state[name].data = tensor.to(state[name].device, state[name].dtype)
 
 
 def _list_frozen_layers(module: nn.Module, is_parent_training: bool = False) -> list[nn.Module]:

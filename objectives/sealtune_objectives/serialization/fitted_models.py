@@ -4,30 +4,29 @@ import base64
 import io
 import math
 import pickletools
-import sys
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
-from sealtune_objectives.function.requirements import find_distributions, record_executed_modules
 from sealtune_objectives.inference.members import to_module_inputs
 from sealtune_objectives.inference.model import MemberKind, Parameters
 from sealtune_objectives.learner import FoldModel
+from sealtune_objectives.serialization.pickled_models import DATA_HINT, DataInPickleError, dump_by_value, dump_model
+from sealtune_objectives.serialization.requirements import find_distributions, record_executed_modules
 from sealtune_objectives.serialization.user_code import (
-    CopyingPickler,
+    is_module,
     is_user_module,
-    list_user_modules,
-    pickle_by_value,
 )
-from sealtune_objectives.training.originals import dump_original
 from sealtune_objectives.user_errors import describe_error
 
 PICKLE_HINT = "set `pickle=True` if you trust everyone who can write the model's files"
-ORIGINAL_KEY = "original"
+PICKLE_KEY = "original"
 """The option that carries the pickle for `load_models` from the worker to the export, which removes it."""
+StorageFormat = Literal["native", "checked_pickle", "pickle"]
+"""A `checked_pickle` is refused if it refers to data."""
 _PICKLE_HEADERS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _ZIP_HEADER = b"PK\x03\x04"
 
@@ -36,81 +35,46 @@ class SerializationError(Exception):
     """The model that a fit function returned cannot be scored or serialized."""
 
 
-def as_classifier(fitted: Any) -> Any:
-    """Convert an XGBoost `Booster`, which accepts no DataFrame, to an `XGBClassifier`. Return other models as is."""
-    if (_get_library_name(fitted), type(fitted).__name__) != ("xgboost", "Booster"):
-        return fitted
-    classifier = sys.modules["xgboost"].XGBClassifier(enable_categorical=True)
-    classifier.load_model(fitted.save_raw())
-    return classifier
-
-
-def get_predict_proba(fitted: Any) -> Callable[[Any], Any] | None:
-    is_booster = (_get_library_name(fitted), type(fitted).__name__) == ("lightgbm", "Booster")
-    return getattr(fitted, "predict" if is_booster else "predict_proba", None)
-
-
-def get_feature_names(fitted: Any) -> list[Any]:
-    """Return the column names that `fitted` recorded, as scikit-learn, XGBoost, LightGBM and CatBoost expose them."""
-    if callable(getattr(fitted, "feature_name", None)):
-        return list(fitted.feature_name())
-    recorded = (getattr(fitted, attribute, None) for attribute in ("feature_names_in_", "feature_names_"))
-    return next((list(names) for names in recorded if names is not None), [])
-
-
-def get_fitted_columns(fitted: Any, columns: Iterable[Any]) -> list[Any]:
-    """Return the `columns` that `fitted` was fitted on, in its order, or an empty list if any is missing."""
-    names = get_feature_names(fitted)
-    columns_by_name = {str(name).replace(" ", "_"): name for name in columns}  # LightGBM replaces spaces
-    columns_by_name |= {name: name for name in columns}
-    return [columns_by_name[name] for name in names] if columns_by_name.keys() >= set(names) else []
-
-
-def is_module(fitted: Any) -> bool:
-    return "torch" in sys.modules and isinstance(fitted, sys.modules["torch"].nn.Module)
-
-
-def serialize_model(fitted: Any, example: Any, predict: Callable[[Any], Any], allow_pickle: bool) -> FoldModel:
+def serialize_model(fitted: Any, example: Any, predict: Callable[[Any], Any], storage: StorageFormat) -> FoldModel:
     """Serialize `fitted`, which is a classifier or a `LogitNetwork`.
 
     `example` holds the inputs of at least two rows, and `predict` passes such inputs to `fitted`.
     """
-    if allow_pickle:
-        try:
-            model = _serialize_with_pickle(fitted)
-        except Exception as error:
-            if not is_module(fitted):
-                raise SerializationError(f"its model cannot be pickled ({describe_error(error)})") from error
-            model = _serialize_natively(fitted, example)  # a parametrized module can be exported, but not pickled
-    else:
-        try:
-            model = _serialize_natively(fitted, example)
-        except SerializationError:
-            raise
-        except Exception as error:
-            raise SerializationError(
-                f"its model cannot be stored without pickle ({describe_error(error)}). Change it, or {PICKLE_HINT}"
-            ) from error
-        if _contains_pickle(model.parameters.payload):
-            raise SerializationError(f"its model pickles a part of its own state. Return another, or {PICKLE_HINT}")
-    if model.kind in ("skops", "pickle", "pickled_module"):  # these kinds may call any library
-        options = model.parameters.options
-        executed = find_distributions(record_executed_modules(lambda: predict(example)))
-        options["packages"] = sorted({*options["packages"], *executed})
+    call = partial(predict, example)
+    try:
+        if storage == "native":
+            model = _serialize_natively(fitted, example, call)
+        else:
+            parameters = dump_by_value(fitted, call, {}, None if storage == "pickle" else ())
+            model = FoldModel("pickled_module" if is_module(fitted) else "pickle", parameters)
+    except SerializationError:
+        raise
+    except DataInPickleError as error:
+        raise SerializationError(f"its model cannot be stored: {error}. {DATA_HINT}") from None
+    except Exception as error:
+        if storage != "native":
+            raise SerializationError(f"its model cannot be pickled ({describe_error(error)})") from error
+        raise SerializationError(
+            f"its model cannot be stored without pickle ({describe_error(error)}). Change it, or {PICKLE_HINT}"
+        ) from error
+    if storage == "native" and _contains_pickle(model.parameters.payload):
+        raise SerializationError(f"its model pickles a part of its own state. Return another, or {PICKLE_HINT}")
     if model.kind not in ("skops", "pickle"):  # these restore the object itself
         returned, weights = (fitted.module, fitted.state_dict(keep_vars=True)) if is_module(fitted) else (fitted, {})
-        model.parameters.options[ORIGINAL_KEY] = base64.b64encode(dump_original(returned, weights)).decode()
+        model.parameters.options[PICKLE_KEY] = base64.b64encode(dump_model(returned, weights)).decode()
     return model
 
 
-def _serialize_natively(fitted: Any, example: Any) -> FoldModel:
+def _serialize_natively(fitted: Any, example: Any, call: Callable[[], Any]) -> FoldModel:
     if is_module(fitted):
-        from sealtune_objectives.serialization.graph import export_module, serialize_program
+        from sealtune_objectives.serialization.graph import export_graph
 
-        program = serialize_program(export_module(fitted, to_module_inputs(example)))
-        return _build_fold_model("torch_export", program, ["torch"])
-    serializers = {"lightgbm": _serialize_lightgbm, "xgboost": _serialize_xgboost}
-    return serializers.get(_get_library_name(fitted), _serialize_with_skops)(fitted)
+        return _build_fold_model("torch_export", export_graph(fitted, to_module_inputs(example)), ["torch"])
+    if get_library_name(fitted) == "lightgbm":
+        return _serialize_lightgbm(fitted)
+    if get_library_name(fitted) == "xgboost":
+        return _serialize_xgboost(fitted)
+    return _serialize_with_skops(fitted, call)
 
 
 def _serialize_lightgbm(fitted: Any) -> FoldModel:
@@ -129,7 +93,7 @@ def _serialize_xgboost(fitted: Any) -> FoldModel:
     return _build_fold_model("xgboost", payload, ["xgboost", "sklearn"], arguments=arguments)
 
 
-def _serialize_with_skops(fitted: Any) -> FoldModel:
+def _serialize_with_skops(fitted: Any, call: Callable[[], Any]) -> FoldModel:
     import skops.io
 
     payload = skops.io.dumps(fitted)
@@ -139,27 +103,8 @@ def _serialize_with_skops(fitted: Any) -> FoldModel:
             f"its model contains user-defined code ({', '.join(user_types)}), which only pickle can serialize. "
             f"Build it from library classes, or {PICKLE_HINT}"
         )
-    return _build_fold_model("skops", payload, ["skops", "sklearn", *types], trusted_types=types)
-
-
-def _serialize_with_pickle(fitted: Any) -> FoldModel:
-    """Pickle `fitted`. The user's and sealtune's code is pickled by value, so that the model loads without it."""
-    own_packages = [sys.modules[name] for name in ("sealtune", "sealtune_objectives") if name in sys.modules]
-    stream = io.BytesIO()
-    pickler = _ModelPickler(stream)
-    with pickle_by_value([*list_user_modules().values(), *own_packages]):
-        pickler.dump(fitted)
-    kind: MemberKind = "pickled_module" if is_module(fitted) else "pickle"
-    return _build_fold_model(kind, stream.getvalue(), ["cloudpickle", *pickler.module_names])
-
-
-class _ModelPickler(CopyingPickler):
-    def persistent_id(self, value: Any) -> None:
-        """Include memory-mapped arrays, whose files do not exist where the model is deployed."""
-
-    def reducer_override(self, value: Any) -> Any:
-        self.module_names.add(value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", ""))
-        return super().reducer_override(value)
+    module_names = ["skops", "sklearn", *types, *record_executed_modules(call)]
+    return _build_fold_model("skops", payload, module_names, trusted_types=types)
 
 
 def _contains_pickle(content: bytes) -> bool:
@@ -183,5 +128,5 @@ def _build_fold_model(kind: MemberKind, payload: bytes, module_names: Iterable[s
     )
 
 
-def _get_library_name(fitted: Any) -> str:
+def get_library_name(fitted: Any) -> str:
     return str(type(fitted).__module__).partition(".")[0]

@@ -4,8 +4,8 @@ import inspect
 import io
 import logging
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import Structure, unflatten_inputs
-from sealtune_objectives.training.recurrent import trace_dynamic_sequences
 
 
 class _InputCast(NamedTuple):
@@ -41,8 +40,6 @@ class FlatInputs(nn.Module):
         self._structure = structure
         self._names = list(names)
         self._cast: _InputCast | None = None
-        self.variable_axes: Mapping[str, Sequence[int]] = {}
-        """By input name, the axes of a row that `export_module` keeps dynamic."""
         parameters = inspect.signature(module.forward).parameters
         is_variadic = any(
             parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in parameters.values()
@@ -52,7 +49,6 @@ class FlatInputs(nn.Module):
         else:
             self._unpacks_inputs = structure == "tuple" and (is_variadic or len(parameters) >= len(self._names))
 
-    # The names `module` and `tensors` appear in the exported graph, which the stored architecture digest covers.
     def forward(self, *tensors: Tensor) -> Any:
         with _disable_attention_fast_path():
             return self._call_module(tensors, self._cast) if self._cast else self._select_cast_and_call(tensors)
@@ -94,44 +90,44 @@ def get_state(module: nn.Module) -> dict[str, Tensor]:
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
 
 
-def export_module(network: FlatInputs, examples: Iterable[Array]) -> torch.export.ExportedProgram:
-    """Export `network` in evaluation mode with a dynamic batch size. `examples` must have at least two rows."""
+@torch.no_grad()
+def set_state(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Load parameters and buffers by the names that `get_state` gives them."""
+    state = get_state(module)
+    for name, tensor in tensors.items():
+        if isinstance(state[name], nn.Parameter):
+            state[name].copy_(tensor)
+        else:  # a buffer may be an expanded view, which cannot be written in place
+            state[name].data = tensor.to(state[name].device, state[name].dtype)
+
+
+def export_graph(network: FlatInputs, examples: Iterable[Array], omitted_names: Collection[str] = ()) -> bytes:
+    """Export `network` in evaluation mode with a dynamic batch size. `examples` must have at least two rows.
+
+    The tensors in `omitted_names` become meta tensors, which have no data. `load_program` fills them.
+    """
     tensors = tuple(map(torch.tensor, examples))
-    dynamic_axes = [(0, *(axis + 1 for axis in network.variable_axes.get(name, ()))) for name in network._names]
-    dynamic_shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic_axes),)
     with torch.no_grad():
         network.cpu().eval()(*tensors)  # initializes lazy layers, and selects the input cast
-    has_variable_axes = any(network.variable_axes.values())
-    try:
-        with _suppress_torch_warnings(), trace_dynamic_sequences(network) if has_variable_axes else nullcontext():
-            return torch.export.export(network, tensors, dynamic_shapes=dynamic_shapes)
-    except Exception as error:
-        if has_variable_axes:
-            error.add_note(
-                "The stored network must accept any length, so `forward` must not loop over positions or convert a "
-                "length to a Python number. Alternatively, pad to a fixed length in `collate_fn`."
-            )
-        raise
+    with _suppress_torch_warnings():
+        dynamic_shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in tensors),)
+        program = torch.export.export(network, tensors, dynamic_shapes=dynamic_shapes)
+        _remove_weights(program, omitted_names)
+        program.example_inputs = None  # they would be pickled, and contain the user's data
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # it contains local paths
+        archive = io.BytesIO()
+        torch.export.save(program, archive)
+    return archive.getvalue()
 
 
-def remove_weights(program: torch.export.ExportedProgram, names: Collection[str]) -> None:
-    """Replace the tensors in `names` with meta tensors, which have no data. `load_program` fills them."""
+def _remove_weights(program: torch.export.ExportedProgram, names: Collection[str]) -> None:
     for tensors in (program.state_dict, program.constants):
         for name, tensor in tensors.items():
             if name in names and isinstance(tensor, Tensor):
                 placeholder = torch.empty_like(tensor, device="meta")
                 is_parameter = isinstance(tensor, nn.Parameter)
                 tensors[name] = nn.Parameter(placeholder, requires_grad=False) if is_parameter else placeholder
-
-
-def serialize_program(program: torch.export.ExportedProgram) -> bytes:
-    program.example_inputs = None  # they would be pickled, and contain the user's data
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it contains local paths
-    archive = io.BytesIO()
-    with _suppress_torch_warnings():
-        torch.export.save(program, archive)
-    return archive.getvalue()
 
 
 @contextmanager

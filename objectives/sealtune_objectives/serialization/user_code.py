@@ -10,17 +10,21 @@ import marshal
 import mmap
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import IO, Any, TypeVar
 
 import cloudpickle
 import numpy as np
 
 from sealtune_objectives.problem import LearnerError
 
+T = TypeVar("T")
+NAMESPACES = object()
+"""Stands in a pickle of `CopyingPickler` for the copied globals. Loading it completes them, so it must come last."""
 _MAX_REFERENCE_DEPTH = 5
 _LRU_CACHE_TYPE = type(functools.cache(int))
 
@@ -72,7 +76,7 @@ def list_user_modules() -> dict[str, ModuleType]:
 
 
 class Snapshot:
-    """The user's functions, with every closure, global and default argument that they reach, at one moment.
+    """A pickled copy of the user's functions, including their closures, globals and default arguments.
 
     Training modifies objects in place, such as a pretrained backbone or an estimator with `warm_start`. Each job
     therefore loads its own copy, so that nothing that it learns reaches another fold.
@@ -80,38 +84,38 @@ class Snapshot:
 
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         try:
-            self._serialize(functions, list_user_modules().values())
-        except Exception:
-            # A module holds something that cannot be copied, such as a lock. Workers import it instead, and the
-            # preflight check refuses a model that trains one of its objects.
-            try:
-                self._serialize(functions, ())
-            except Exception as error:
-                raise LearnerError(
-                    f"{' and '.join(f'`{name}`' for name in functions)} cannot be copied for each fold "
-                    f"({type(error).__name__}: {error}). Create that object inside the function, or move both to an "
-                    f"importable module."
-                ) from error
+            dump_with_user_modules(lambda: self._serialize(functions))
+        except Exception as error:
+            raise LearnerError(
+                f"{' and '.join(f'`{name}`' for name in functions)} cannot be copied for each fold "
+                f"({type(error).__name__}: {error}). Create that object inside the function, or move both to an "
+                f"importable module."
+            ) from error
 
     def load(self) -> dict[str, Callable[..., Any]]:
-        # Libraries look a class's module up in `sys.modules`, for example to read its source.
-        modules = {name: importlib.import_module(name) for name in self._module_names}
-        unpickler = _Unpickler(io.BytesIO(self._content), self._mapped_arrays)
-        functions, namespaces = unpickler.load()
-        # Only globals that the code names were copied. Others stay available to `globals()[name]`.
-        for namespace in namespaces.values():
-            if module := modules.get(namespace.get("__name__")):
-                namespace.update(vars(module) | namespace)
+        for name in self._module_names:  # libraries look a class's module up, for example to read its source
+            importlib.import_module(name)
+        functions, _ = _SnapshotUnpickler(io.BytesIO(self._content), self._mapped_arrays).load()
         return dict(functions)
 
-    def _serialize(self, functions: Mapping[str, Callable[..., Any]], copied_modules: Iterable[ModuleType]) -> None:
+    def _serialize(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         stream = io.BytesIO()
-        pickler = CopyingPickler(stream)
-        with pickle_by_value(copied_modules):
-            pickler.dump((dict(functions), pickler.globals_ref))
+        pickler = _SnapshotPickler(stream)
+        pickler.dump((dict(functions), NAMESPACES))
         self._content = stream.getvalue()
         self._mapped_arrays = pickler.mapped_arrays
         self._module_names = sorted(filter(is_importable, pickler.module_names & list_user_modules().keys()))
+
+
+def dump_with_user_modules(dump: Callable[[], T]) -> T:
+    """Call `dump` so that it copies the user's modules, or else so that it refers to them by name.
+
+    A module cannot be copied if it holds a lock, for example. The preflight check then refuses a model that trains one
+    of the module's objects.
+    """
+    with suppress(Exception), pickle_by_value(list_user_modules().values()):
+        return dump()
+    return dump()
 
 
 @contextmanager
@@ -138,26 +142,38 @@ def find_mapped_base(value: Any) -> np.memmap[Any, Any] | None:
     return value if isinstance(value, np.memmap) and value.filename is not None else None
 
 
-class CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream)
-        self.module_names: set[str] = set()
-        self.mapped_arrays: list[Any] = []
+def reduce_mapped_array(value: Any) -> Any:
+    """Return how to pickle a memory-mapped array as a reference to its file, or None for any other value."""
+    if (base := find_mapped_base(value)) is None:
+        return None
+    offset = base.offset + value.ctypes.data - base.ctypes.data
+    return _reopen_mapped_array, (base.filename, offset, value.shape, value.dtype, value.strides)
 
-    def persistent_id(self, value: Any) -> int | None:
-        """Keep memory-mapped arrays out of the snapshot, because they may be larger than memory."""
-        if find_mapped_base(value) is None:
-            return None
-        self.mapped_arrays.append(value)
-        return len(self.mapped_arrays) - 1
+
+def _reopen_mapped_array(path: str, offset: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="c"), offset, strides)
+
+
+class CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle pickler whose loaded objects share nothing with the originals, and lose no attribute."""
+
+    def __init__(self, stream: IO[bytes], protocol: int | None = None) -> None:
+        super().__init__(stream, protocol)
+        self.module_names: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
+        if value is NAMESPACES:
+            return _complete_namespaces, (self.globals_ref,)
         if isinstance(value, CodeType):  # cloudpickle drops the file name, which tracebacks and breakpoints need
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is not ModuleType and isinstance(value, ModuleType) and value.__name__ in sys.modules:
             return importlib.import_module, (value.__name__,)  # cloudpickle rejects subclasses, like `torch.backends`
         if isinstance(value, _LRU_CACHE_TYPE) and is_user_module(value.__module__):
             return _create_lru_cache, (value.__wrapped__, value.cache_parameters())
+        if type(value) is weakref.ref and value() is not None:  # a scheduler adds one to its optimizer
+            return weakref.ref, (value(),)
+        if _has_incomplete_state(value):
+            return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         if isinstance(value, type | FunctionType):
             self.module_names.add(value.__module__)
         reduction = super().reducer_override(value)
@@ -168,13 +184,44 @@ class CopyingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduction
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: io.BytesIO, mapped_arrays: list[Any]) -> None:
+class _SnapshotPickler(CopyingPickler):
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(stream)
+        self.mapped_arrays: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        """Keep memory-mapped arrays out of the snapshot, because they may be larger than memory."""
+        if find_mapped_base(value) is None:
+            return None
+        self.mapped_arrays.append(value)
+        return len(self.mapped_arrays) - 1
+
+
+class _SnapshotUnpickler(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes], mapped_arrays: list[Any]) -> None:
         super().__init__(stream)
         self._mapped_arrays = mapped_arrays
 
     def persistent_load(self, index: int) -> Any:
         return self._mapped_arrays[index]
+
+
+def _has_incomplete_state(value: Any) -> bool:
+    """An optimizer's `__getstate__` drops a subclass's attributes, and that of a parametrized layer raises."""
+    if is_module(value):
+        return bool(sys.modules["torch"].nn.utils.parametrize.is_parametrized(value))
+    return "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].optim.Optimizer)
+
+
+def _set_attributes(instance: Any, attributes: dict[str, Any]) -> None:
+    vars(instance).update(attributes)
+
+
+def _complete_namespaces(namespaces: dict[int, dict[str, Any]]) -> None:
+    """Add the globals that were not copied because no code names them, so that `globals()[name]` finds them."""
+    for namespace in namespaces.values():
+        if (module := sys.modules.get(namespace.get("__name__", ""))) and is_importable(module.__name__):
+            namespace.update(vars(module) | namespace)
 
 
 def _create_lru_cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -188,7 +235,7 @@ def check_not_shared(model: Any) -> None:
     """
     parts = list(_iter_reachable(model))
     trainable_ids = {id(part) for part in parts if _is_trainable(part)}
-    part_ids = {id(part) for part in parts if _is_torch_module(part)} | trainable_ids
+    part_ids = {id(part) for part in parts if is_module(part)} | trainable_ids
     user_modules = list_user_modules()
     for module_name, module in list(sys.modules.items()):
         variables = dict(vars(module)) if isinstance(module, ModuleType) else {}
@@ -221,7 +268,7 @@ def _iter_reachable(root: Any) -> Iterator[Any]:
                 continue
             visited.add(id(value))
             yield value
-            if _is_torch_module(value):
+            if is_module(value):
                 yield from (*value.modules(), *value.parameters())
             else:
                 next_level += gc.get_referents(value)
@@ -229,13 +276,14 @@ def _iter_reachable(root: Any) -> Iterator[Any]:
 
 
 def _is_trainable(value: Any) -> bool:
-    if _is_torch_module(value):
+    if is_module(value):
         return bool(value.training and getattr(value, "track_running_stats", False))
     is_tensor = "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].Tensor)
     return bool(value.requires_grad) if is_tensor else _has_method(value, "fit")
 
 
-def _is_torch_module(value: Any) -> bool:
+def is_module(value: Any) -> bool:
+    """Return whether `value` is an `nn.Module`, without importing torch."""
     return "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].nn.Module)
 
 

@@ -12,20 +12,19 @@ import pandas as pd
 import scipy
 
 from sealtune.errors import InputError
+from sealtune_objectives.function.adapters import adapt_model, as_classifier, get_fitted_columns, get_predict_proba
 from sealtune_objectives.inference.cells import normalize_level
-from sealtune_objectives.inference.members import convert_probabilities_to_logits, wrap_module
+from sealtune_objectives.inference.members import (
+    LogitFunction,
+    wrap_classifier,
+)
 from sealtune_objectives.inference.model import DESCRIPTION_FILE, DecisionRule
-from sealtune_objectives.inference.network import Array, softmax
+from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.predictor import build_prediction_frame
 from sealtune_objectives.inference.schema import Label
 from sealtune_objectives.inference.tensors import as_array, flatten_inputs, get_structure, unflatten_inputs
 from sealtune_objectives.scoring.decision import threshold_to_offsets
-from sealtune_objectives.serialization.fitted_models import (
-    as_classifier,
-    get_fitted_columns,
-    get_predict_proba,
-    is_module,
-)
+from sealtune_objectives.serialization.user_code import is_module
 
 if TYPE_CHECKING:
     from sealtune.tracking.store import Tracking
@@ -47,13 +46,13 @@ class ExternalModel:
         if threshold is not None and not (0 < threshold < 1 and (len(classes) == 2 or threshold == 0.5)):
             raise InputError(f"`threshold` requires two classes and a value between 0 and 1, got {threshold}.")
         self._model = as_classifier(model)
-        if is_module(model) and not hasattr(model, "predict_proba"):
-            self._model = _ModuleClassifier(model)
-        if (predict_proba := get_predict_proba(self._model)) is None:
+        self._compute_logits: LogitFunction | None = None
+        if predict_proba := get_predict_proba(self._model):
+            self._compute_logits = wrap_classifier(lambda inputs: as_array(predict_proba(inputs)))
+        elif not is_module(model):
             raise InputError(
                 f"The model must have predict_proba, or be an nn.Module or an MLflow URI, got {type(model).__name__}."
             )
-        self._predict_proba = predict_proba
         self._iter_inputs = iter_inputs
         self._classes = classes
         self._values = [label["value"] for label in classes]
@@ -103,18 +102,22 @@ class ExternalModel:
     def _predict_batch(self, inputs: Any) -> pd.DataFrame:
         if isinstance(inputs, pd.DataFrame):
             inputs = inputs[get_fitted_columns(self._model, inputs.columns) or inputs.columns]
-        # Pass a copy, because a pipeline may modify its input, which `predict` reads next.
-        probabilities = as_array(self._predict_proba(copy.deepcopy(inputs))).astype(np.float64)
-        probabilities = probabilities.reshape(len(probabilities), -1)
-        if probabilities.shape[1] == 1:
-            probabilities = np.hstack([1 - probabilities, probabilities])
-        if probabilities.shape[1] != len(self._classes):
-            raise ValueError(f"it returns {probabilities.shape[1]} probabilities for {len(self._classes)} classes")
-        logits = convert_probabilities_to_logits(probabilities[:, self._columns])
-        predictions = build_prediction_frame(logits, self._decision_rule, self._classes)
+        logits = self._compute_model_logits(inputs)
+        if logits.shape[1] != len(self._classes):
+            raise ValueError(f"it returns {logits.shape[1]} probabilities for {len(self._classes)} classes")
+        predictions = build_prediction_frame(logits[:, self._columns], self._decision_rule, self._classes)
         if self._uses_predict and (class_indices := self._predict_class_indices(inputs)) is not None:
             predictions["prediction"] = pd.Series(self._values).array.take(class_indices)
         return predictions
+
+    def _compute_model_logits(self, inputs: Any) -> Array:
+        if not get_predict_proba(self._model):  # a module, of which a float32 copy runs on the CPU
+            parts = {name: as_array(part) for name, part in flatten_inputs(inputs).items()}
+            parts = {name: part.astype(np.float32) if part.dtype.kind == "f" else part for name, part in parts.items()}
+            inputs = unflatten_inputs(get_structure(inputs), parts)
+        if self._compute_logits is None:
+            self._compute_logits = adapt_model(copy.deepcopy(self._model).float(), inputs).compute_logits
+        return self._compute_logits(inputs)
 
     def _predict_class_indices(self, inputs: Any) -> Array | None:
         """Return the classes that the model's `predict` chooses, or None if it returns scores instead of labels."""
@@ -174,24 +177,6 @@ def _find_labels(labels: list[Any], known: list[Any]) -> Array | None:
         if len(set(indices)) == len(labels):
             return np.array(indices)
     return None
-
-
-class _ModuleClassifier:
-    """Gives `predict_proba` to an `nn.Module`. A float32 copy runs on the CPU, in eval mode."""
-
-    def __init__(self, module: Any) -> None:
-        self._module = copy.deepcopy(module).cpu().float()
-        self._network: Any = None
-
-    def predict_proba(self, inputs: Any) -> Array:
-        from sealtune_objectives.function.logit_network import LogitNetwork
-
-        parts = {name: as_array(part) for name, part in flatten_inputs(inputs).items()}
-        parts = {name: part.astype(np.float32) if part.dtype.kind == "f" else part for name, part in parts.items()}
-        inputs = unflatten_inputs(get_structure(inputs), parts)
-        if self._network is None:
-            self._network = LogitNetwork.from_module(self._module, inputs)
-        return softmax(wrap_module(self._network)(inputs))
 
 
 class _PyfuncClassifier:

@@ -10,11 +10,12 @@ import numpy as np
 from sealtune.candidates.candidate import Candidate
 from sealtune.candidates.sources import load_refit_record
 from sealtune.errors import SealtuneError
+from sealtune.storage import upgrades
 from sealtune.storage.study_store import StudyStore
+from sealtune.tracking.prediction_code import load_predictor
 from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.inference.model import DecisionRule, Model
 from sealtune_objectives.inference.network import Array, softmax
-from sealtune_objectives.inference.predictor import Predictor
 
 _MAX_ROWS_PER_FOLD = 500
 _LOGIT_TOLERANCE = 0.02  # above the rounding differences between devices, and far below any real fault
@@ -29,7 +30,7 @@ def get_verified_model(study: StudyStore, candidate: Candidate) -> Model:
 
 def check_reproduction(study: StudyStore, candidate: Candidate, model: Model) -> None:
     """Raise `SealtuneError` unless `model` reproduces the candidate's stored logits. Record the outcome."""
-    if not study.manifest.has_reproducible_logits:
+    if upgrades.has_pooled_encodings(study.manifest.format, study.path):
         return
     marker_path = _get_marker_path(study, candidate)
     try:
@@ -70,7 +71,7 @@ def _compare_logits(study: StudyStore, candidate: Candidate, model: Model) -> No
     for name, part, indices, expected in _iter_references(study, candidate, model):
         inputs = study.load_model_input(indices)
         try:
-            actual = Predictor(part).predict_logits(inputs)
+            actual = load_predictor(part).predict_logits(inputs)
         except Exception as error:  # a user's model can raise anything
             raise _make_error(candidate, f"{name} raises {type(error).__name__}: {error}") from None
         if actual.shape[1] == 2:  # only the difference matters, and the stored logit of class 0 is 0

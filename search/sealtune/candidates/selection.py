@@ -4,7 +4,6 @@ import math
 
 from sealtune.candidates.candidate import Candidate
 from sealtune.candidates.from_trial import apply_rule, build_ensemble_selection, load_candidate
-from sealtune.data.labels import check_positive_is_explicit
 from sealtune.errors import InputError
 from sealtune.storage.selection import Rule, Selection
 from sealtune.storage.study_store import StudyStore
@@ -14,11 +13,8 @@ _COST_NAMES = ("false_alarm_cost", "miss_cost")
 
 def select_candidate(study: StudyStore, trial: int | None, ensemble: bool, rule: Rule) -> Candidate:
     """Return the candidate for the arguments of `select`. A rule alone keeps an earlier `trial` or `ensemble`."""
-    manifest = study.manifest
     if not rule.is_default:
-        _validate_rule(rule, len(manifest.classes))
-        *_, argument = rule.model_dump(exclude_none=True)
-        check_positive_is_explicit(manifest.classes, manifest.settings.positive, argument)
+        _validate_rule(rule, len(study.manifest.classes))
         if trial is None and not ensemble:
             stored = study.load_selection()
             trial, ensemble = stored.trial, stored.ensemble

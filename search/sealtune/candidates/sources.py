@@ -9,11 +9,10 @@ from optuna.trial import FrozenTrial
 from sealtune.errors import SealtuneError
 from sealtune.storage.extra_models import RefitRecord
 from sealtune.storage.study_store import StudyStore
-from sealtune.tracking.prediction_code import pin_prediction_code
 from sealtune.tuning.default_spaces import build_search_space
 from sealtune_objectives.inference.model import DecisionRule, Member, Model, Schema
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.learner import Learner, Params, Runner, run_in_process
+from sealtune_objectives.learner import Learner, Params, Runner, TrialModels, run_in_process
 from sealtune_objectives.scoring.decision import tune_offsets
 
 TREES = "trees"
@@ -85,7 +84,8 @@ def build_model(
     run: Runner = run_in_process,
 ) -> Model:
     """Return the model of the sources' refits if `is_refit`, or else of their fold models."""
-    from sealtune.tuning.learners import make_learner, translate_learner_errors  # imports pandas, unlike `status`
+    from sealtune.tracking.prediction_code import attach_prediction_code  # these import pandas, unlike `status`
+    from sealtune.tuning.learners import load_collate_fn, make_learner, translate_learner_errors
 
     settings, preprocessing = study.manifest.settings, study.load_preprocessing()
     learner = learner or make_learner(
@@ -104,15 +104,22 @@ def build_model(
                 )
             preprocessor, models = study.extra_models.load_record(key).preprocessor, study.extra_models.load_models(key)
         if source.trial:
+            number = source.trial.number
+            fold_models = study.trials.load_fold_models(number) if is_refit else []  # the export is checked on these
+            params, logits = get_trial_params(study, source.trial), study.trials.load_outputs(number).logits
             with translate_learner_errors():
-                models = learner.export_models(source.trial.number, get_trial_params(study, source.trial), models, run)
+                exported = learner.export_models(TrialModels(str(number), params, fold_models + models, logits), run)
+            models = exported[len(fold_models) :]
         members += [
             replace(member, weight=source.weight, validation_fold=None if is_refit else member.validation_fold)
             for member in replace(preprocessing, preprocessor=preprocessor).build_members(models)
         ]
     schema = Schema(preprocessing.input_kind, preprocessing.input_schema, study.manifest.classes, settings.id)
     code_name = "-".join(source.key for source in sources)
-    code = pin_prediction_code(study.path / "prediction_code" / f"{code_name}.json")
-    model = Model(schema, tuple(members), decision_rule, code=code)
+    model = attach_prediction_code(
+        Model(schema, tuple(members), decision_rule),
+        study.path / "prediction_code" / f"{code_name}.json",
+        lambda: load_collate_fn(settings, study.path, preprocessing, study.functions),
+    )
     trial = sources[0].trial
     return study.trials.restore_digest(model, trial.number) if trial and len(sources) == 1 and not is_refit else model

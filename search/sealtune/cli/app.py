@@ -31,6 +31,7 @@ OptionalStudy = Annotated[
     str | None, Argument(metavar="[STUDY]", help="A study name.", autocompletion=_list_study_names)
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object to stdout.")]
+AllowCodeChange = Annotated[bool | None, Option("--allow-code-change", help="Continue although your code changed.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="Encoding of a non-UTF-8 text file, such as cp1252.")]
 
 
@@ -48,7 +49,9 @@ def tune(
     data: Annotated[Path, Argument(help="CSV, Parquet, xlsx or JSON Lines; text may be gzipped.")],
     target: Annotated[str | None, _declare_column("--target", "The column to predict.")] = None,
     name: Annotated[str | None, Option(help="The study's name. Default: the file name.")] = None,
-    positive: Annotated[str | None, Option(metavar="LABEL", help="The positive class. Default: the rarer one.")] = None,
+    positive: Annotated[
+        str | None, Option(metavar="LABEL", help="The positive class. Default: 1, or the rarer.")
+    ] = None,
     drop: Annotated[list[str] | None, _declare_column("--drop", "Exclude this column. Repeatable.")] = None,
     keep: Annotated[list[str] | None, _declare_column("--keep", "Never auto-drop this column. Repeatable.")] = None,
     category: Annotated[list[str] | None, _declare_column("--category", "Read as categorical. Repeatable.")] = None,
@@ -103,6 +106,7 @@ def tune(
     baselines: Annotated[bool | None, Option("--baselines/--no-baselines", help="Also fit two baselines.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Train on this Ray cluster.")] = None,
     cuda_graphs: Annotated[bool | None, Option(help="Train many copies of --network on a GPU at once.")] = None,
+    allow_code_change: AllowCodeChange = None,
     as_json: Json = False,
 ) -> None:
     """Search for the best regularization, or resume the study of this name."""
@@ -188,6 +192,7 @@ def select(
     min_recall: Annotated[float | None, Option(help="Maximize precision at this recall.")] = None,
     false_alarm_cost: Annotated[float | None, Option(help="Cost of a false positive. Requires --miss-cost.")] = None,
     miss_cost: Annotated[float | None, Option(help="Cost of a false negative.")] = None,
+    allow_code_change: AllowCodeChange = None,
     as_json: Json = False,
 ) -> None:
     """Choose a trial, the ensemble or an operating point. With no flags, undo the choice."""
@@ -204,6 +209,7 @@ def select(
             min_recall=min_recall,
             false_alarm_cost=false_alarm_cost,
             miss_cost=miss_cost,
+            allow_code_change=bool(allow_code_change),
         )
         print_result(*views.build_study_view(loaded_study, with_leaderboard=False))
 

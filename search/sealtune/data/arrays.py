@@ -10,7 +10,13 @@ import joblib
 import numpy as np
 import pandas as pd
 
-from sealtune.data.collate import CollateFunction, check_collate_function, infer_collated_schema, infer_item_format
+from sealtune.data.collate import (
+    CollateFunction,
+    check_collate_function,
+    copy_function,
+    infer_collated_schema,
+    infer_item_format,
+)
 from sealtune.data.limits import check_limit
 from sealtune.data.row_content import read_contents
 from sealtune.data.table import Origin, Table, load_table
@@ -106,6 +112,8 @@ def _build_table(
         augmented = sources[Origin.MAIN]
         sources[Origin.MAIN] = _parse_eval_dataset(options.eval_dataset, augmented)
     item_format = None
+    if options.collate_fn and (settings.network or settings.fit):
+        options = replace(options, collate_fn=copy_function(options.collate_fn))
     if options.collate_fn:
         item_format = _infer_item_format(sources)
         sources = {origin: _read_as_items(source, item_format) for origin, source in sources.items()}
@@ -143,7 +151,7 @@ def _build_table(
     tensors = IndexedRows(schema, rows, table.origins, table.index.to_numpy(), loader_count)
     if options.collate_fn and item_format and (settings.network or settings.fit):
         items = _sample_items(tensors, select_rows({origin: part.shapes for origin, part in contents.items()}))
-        schema = infer_collated_schema(options.collate_fn, item_format, items, len(table.classes), settings.pickle)
+        schema = infer_collated_schema(options.collate_fn, item_format, items, len(table.classes))
         tensors = replace(tensors, schema=schema)
     augmented_rows = None
     if augmented:

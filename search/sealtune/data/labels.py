@@ -22,10 +22,14 @@ from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.schema import Label
 
 _MAX_NUMERIC_CLASSES = 20
+_MAX_DEFAULT_POSITIVE_FRACTION = 2 / 3
 
 
 def find_classes(raw: pd.Series, positive: str | None, is_declared: bool) -> list[Label]:
-    """Return the classes with their original text. With two, the positive class is last and defaults to the rarer."""
+    """Return the classes with their original text. With two, the positive class is last.
+
+    It defaults to label 1 or True, as in scikit-learn, and of other labels to the rarer one.
+    """
     values, codes = _read_labels(raw)
     counts = np.bincount(codes[codes >= 0])
     name = raw.name
@@ -47,7 +51,16 @@ def find_classes(raw: pd.Series, positive: str | None, is_declared: bool) -> lis
         raise InputError(f"The target {name!r} has {actual}. A classifier needs at least two classes.")
 
     order = sorted(range(len(classes)), key=lambda code: classes[code]["value"])
-    if len(classes) == 2:
+    if has_binary_labels(classes):
+        order.sort(key=lambda code: normalize_level(classes[code]["value"]) in ("1", "true"))
+        if positive is None and counts[order[1]] > _MAX_DEFAULT_POSITIVE_FRACTION * counts.sum():
+            minority, majority = (classes[code]["value"] for code in order)
+            raise InputError(
+                f"Label {majority!r} would be the positive class, but most rows have it: {name!r} has "
+                f"{describe_counts(counts, classes)}. Set `positive={minority!r}` to compute F1 for the rarer class, "
+                f"or `positive={majority!r}`."
+            )
+    elif len(classes) == 2:
         order.sort(key=lambda code: -counts[code])
     if positive is not None:
         chosen = _find_label(classes, positive)
@@ -77,20 +90,9 @@ def encode_labels(raw: pd.Series, classes: list[Label]) -> Array:
     return np.asarray(np.array([*class_of_code, -1])[codes])  # a missing cell's code is -1
 
 
-def has_reversed_labels(classes: list[Label]) -> bool:
-    """Return whether label 0, -1 or False is the positive class, and so has class index 1."""
-    return [normalize_level(label["value"]) for label in classes] in (["1", "0"], ["1", "-1"], ["true", "false"])
-
-
-def check_positive_is_explicit(classes: list[Label], positive: str | None, argument: str) -> None:
-    """Raise `InputError` if `argument` would apply to label 0, -1 or False only because that class is the rarer."""
-    if positive is None and has_reversed_labels(classes):
-        majority, minority = (label["value"] for label in classes)
-        raise InputError(
-            f"`{argument}` would apply to label {minority!r}, which is the positive class by default because it is "
-            f"rarer than {majority!r}. Create the study or split again under another `name`, with "
-            f"`positive={majority!r}` or `positive={minority!r}`. The same test rows stay sealed."
-        )
+def has_binary_labels(classes: list[Label]) -> bool:
+    """Return whether the labels are 0 and 1, -1 and 1, or False and True."""
+    return sorted(normalize_level(label["value"]) for label in classes) in (["0", "1"], ["-1", "1"], ["false", "true"])
 
 
 def describe_counts(counts: Iterable[int], classes: list[Label]) -> str:

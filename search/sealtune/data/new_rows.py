@@ -29,15 +29,20 @@ def predict_rows(
     try:
         if schema.input_kind == "tensors":
             return predict(data)
-        names = [column["name"] for column in schema.inputs["columns"]] + ([id_column] if id_column else [])
-        keys = set(map(normalize_name, names))
-        frame = rename_to_match(open_table(data, names, encoding, lambda name: normalize_name(name) in keys), names)
+        frame = open_rows(schema, data, encoding)
         predictions = predict(frame)
     except ValueError as error:
         raise InputError(str(error)) from None
     if id_column in frame and id_column not in predictions:
         predictions.insert(0, id_column, frame[id_column])
     return predictions.set_axis(data.index) if isinstance(data, pd.DataFrame) else predictions.reset_index(drop=True)
+
+
+def open_rows(schema: Schema, data: Any, encoding: str | None = None) -> pd.DataFrame:
+    """Return the columns of the table or file `data` that a model with `schema` uses, under their training names."""
+    names = [column["name"] for column in schema.inputs["columns"]] + ([schema.id_column] if schema.id_column else [])
+    keys = set(map(normalize_name, names))
+    return rename_to_match(open_table(data, names, encoding, lambda name: normalize_name(name) in keys), names)
 
 
 def write_csv(classes: list[Label], predictions: pd.DataFrame, file: IO[bytes]) -> None:

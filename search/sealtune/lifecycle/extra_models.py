@@ -13,25 +13,33 @@ from sealtune.candidates.candidate import Candidate
 from sealtune.candidates.sources import TREES, Source, get_trial_params
 from sealtune.data.roles import find_text_columns
 from sealtune.errors import InputError, RefusedError, SealtuneError
-from sealtune.execution.cluster import Cluster
+from sealtune.execution.cluster import Cluster, make_runner
 from sealtune.execution.factory import open_cluster
 from sealtune.guard.status import get_test_status
 from sealtune.lifecycle.inputs import start_loaders
 from sealtune.lifecycle.resume import load_checked_learner
 from sealtune.settings import Settings
 from sealtune.splits.partitions import build_stratified_folds
+from sealtune.storage import upgrades
 from sealtune.storage.extra_models import ExtraModelRecord, RefitRecord
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trial_file import TrialOutputs
-from sealtune.storage.trial_metrics import TrialMetrics
-from sealtune.tuning.learners import compute_refit_epoch_count, make_baseline, make_learner, prepare_inputs
+from sealtune.storage.trial_metrics import CODE_DIGEST_ATTR, TrialMetrics
+from sealtune.tuning.code_check import CodeChangedError, get_code_digest
+from sealtune.tuning.learners import (
+    compute_refit_epoch_count,
+    make_baseline,
+    make_learner,
+    prepare_inputs,
+    translate_learner_errors,
+)
 from sealtune.tuning.progress import Reporter
 from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.datasets.stored_rows import IndexedRows
 from sealtune_objectives.function.in_sample import HoldoutRequiredError
 from sealtune_objectives.inference.model import Preprocessor
 from sealtune_objectives.inference.reading import read_rows
-from sealtune_objectives.learner import FoldResult, Job, Learner, Params
+from sealtune_objectives.learner import FoldModel, FoldResult, Job, Learner, Params, TrialModels
 from sealtune_objectives.planning import WorkloadEstimate
 from sealtune_objectives.problem import Fold, Problem, TableInputs
 from sealtune_objectives.scoring.out_of_fold import OutOfFoldPredictions
@@ -51,24 +59,29 @@ def update_refit_setting(study: StudyStore, refit: bool | None, augmented_rows: 
     if refit is not None and refit != bool(manifest.settings.refit):
         if claim := get_test_status(study).own:
             raise RefusedError(f"`refit` can no longer change: {claim.describe()}", claim)
-        if not manifest.is_resumable:
-            raise InputError(f"Study {study.name!r} was tuned by an older sealtune. For `refit`, use another `name`.")
+        upgrades.check_trainable(manifest.format, study.name)
         settings = manifest.settings.model_copy(update={"refit": refit})
         study.write_manifest(manifest.model_copy(update={"settings": settings}))
     if study.manifest.settings.refit:
         study.augmented_rows = augmented_rows
 
 
+def get_refit_settings(study: StudyStore, allow_code_change: bool = False) -> Settings:
+    """Return the settings for training after `tune` has returned, when its Ray cluster may be gone."""
+    settings = study.manifest.settings.model_copy(update={"allow_code_change": allow_code_change})
+    return settings.model_copy(update={"ray": None, "device": "auto"}) if settings.ray else settings
+
+
 def complete_candidate(
     study: StudyStore,
     candidate: Candidate,
     reporter: Reporter,
-    settings: Settings | None = None,
+    settings: Settings,
     learner: Learner | None = None,
 ) -> None:
     """Train the models that `candidate` lacks, and store its selection. The caller holds the study's lock.
 
-    `tune` passes its `settings`, which select the hardware, and its `learner`, which has passed the preflight check.
+    `settings` select the hardware. `tune` passes its `learner`, which has passed the preflight check.
     """
     _train_missing_models(study, candidate, reporter, settings, learner)
     if candidate.selection != study.load_selection():
@@ -77,7 +90,7 @@ def complete_candidate(
 
 
 def _train_missing_models(
-    study: StudyStore, candidate: Candidate, reporter: Reporter, settings: Settings | None, learner: Learner | None
+    study: StudyStore, candidate: Candidate, reporter: Reporter, settings: Settings, learner: Learner | None
 ) -> None:
     needs_trees = candidate.selection.has_trees and TREES not in study.extra_models
     refit_sources = [
@@ -91,9 +104,6 @@ def _train_missing_models(
             f"A refit of study {study.name!r} needs its Dataset, whose augmented items are not stored. Call the same "
             f"`sealtune.tune` again, and use the Study that it returns."
         )
-    if settings is None:
-        stored = study.manifest.settings
-        settings = stored.model_copy(update={"ray": None, "device": "auto"}) if stored.ray else stored
     cluster = open_cluster(settings.device, 0 if settings.workers == 0 else 1, settings.ray, False)
     with ExitStack() as cleanup, closing(cluster):
         augmented_rows = start_loaders(study.augmented_rows, settings, cleanup)
@@ -117,6 +127,8 @@ def _load_refit_learner(
 ) -> Learner:
     try:
         return load_checked_learner(study, settings, augmented_rows, cluster, reporter.warn)
+    except CodeChangedError:
+        raise
     except InputError as error:
         raise InputError(
             f"A refit needs the functions and objects that `tune` received, and a lambda or an instance cannot be "
@@ -218,7 +230,18 @@ class _ExtraModelTrainer:
                 checkpoint_directory=str(checkpoint_directory),
                 epoch_count=epoch_count,
             )
-            return self._run_job(learner, job), preprocessor
+            result = self._run_job(learner, job)
+            if trial and result.model and trial.user_attrs.get(CODE_DIGEST_ATTR) != get_code_digest(study):
+                result = replace(result, model=self._export_refit(learner, source, result))
+            return result, preprocessor
+
+    def _export_refit(self, learner: Learner, source: Source, result: FoldResult) -> FoldModel:
+        """Export a refit of edited code, which cannot share the exported network of its trial."""
+        assert result.model
+        key = f"{source.refit_key}-{get_code_digest(self._study)}"
+        with translate_learner_errors():
+            refit = TrialModels(key, result.job.params, [result.model], result.logits)
+            return learner.export_models(refit, make_runner(self._worker))[0]
 
     def _prepare_learner(self, problem: Problem, temp_directory: Path) -> tuple[Learner, Preprocessor]:
         study = self._study

@@ -9,12 +9,14 @@ from typing import Any
 import pandas as pd
 
 from sealtune.data.arrays import TensorTable, is_tensor_data, load_arrays
+from sealtune.data.labels import has_binary_labels
 from sealtune.data.roles import find_text_columns
 from sealtune.data.table import Origin, Table, load_table
 from sealtune.execution.cluster import Cluster
 from sealtune.settings import Settings
 from sealtune.splits.development import DevelopmentSplit
 from sealtune.storage.functions import FunctionRegistry
+from sealtune.storage.study_store import StudyStore
 from sealtune.tuning.learners import make_learner, prepare_inputs
 from sealtune_objectives.datasets.loaders import AugmentedRows, LoaderPool, read_seeded
 from sealtune_objectives.datasets.stored_rows import IndexedRows, StoredRows
@@ -35,6 +37,14 @@ def load_sources(sources: list[Any], settings: Settings) -> tuple[Table, Setting
     if is_tensor_data(sources[0]):
         return load_arrays(provided, settings)
     return load_table(provided, settings.model_copy(update={"standardise": None}))
+
+
+def load_study_sources(study: StudyStore, sources: list[Any], settings: Settings) -> tuple[Table, Settings]:
+    """Like `load_sources`, but a stored study keeps its positive class unless `positive` is set."""
+    if settings.positive is not None or not (study.exists() and has_binary_labels(study.manifest.classes)):
+        return load_sources(sources, settings)
+    table, settings = load_sources(sources, settings.model_copy(update={"positive": study.manifest.class_names[1]}))
+    return table, settings.model_copy(update={"positive": study.manifest.settings.positive})
 
 
 def build_table_inputs(table: Table, features: dict[str, ColumnKind], development: pd.DataFrame) -> TableInputs:

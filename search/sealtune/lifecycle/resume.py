@@ -13,16 +13,16 @@ from sealtune.errors import InputError, RefusedError
 from sealtune.execution.cluster import Cluster, make_runner
 from sealtune.guard.scoring import check_custom_metrics
 from sealtune.guard.status import get_test_status
-from sealtune.lifecycle.code_check import CodeRecord
 from sealtune.lifecycle.digests import Digests
 from sealtune.settings import TEST_REPORT_SETTINGS, Settings, describe_changes
 from sealtune.storage import upgrades
 from sealtune.storage.claims import RETEST_HINT
 from sealtune.storage.manifest import Manifest
 from sealtune.storage.study_store import StudyStore
+from sealtune.tuning.code_check import check_code
 from sealtune.tuning.default_spaces import build_search_space
 from sealtune.tuning.function_space import FunctionSpace
-from sealtune.tuning.learners import make_learner, resolve_user_functions, translate_learner_errors
+from sealtune.tuning.learners import make_learner, translate_learner_errors
 from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.learner import Learner, Preflight
 
@@ -61,11 +61,8 @@ def check_accepts_trials(study: StudyStore, settings: Settings) -> None:
     claim = get_test_status(study).own
     if claim and (requests_more_trials or settings.describe_changes_from(manifest.settings)):
         raise RefusedError(f"Study {study.name!r} is closed to more trials: {claim.describe()}\n{RETEST_HINT}", claim)
-    if not manifest.is_resumable and requests_more_trials:
-        raise InputError(
-            f"Study {study.name!r} was tuned by an older sealtune, whose trials cannot be compared with new ones. It "
-            f"can still be tested, promoted and used. For more trials, use another `name`: the same rows stay sealed."
-        )
+    if requests_more_trials:
+        upgrades.check_trainable(manifest.format, study.name)
 
 
 def check_same_order(study: StudyStore, table: Table) -> None:
@@ -92,16 +89,12 @@ def load_checked_learner(
     warn: Callable[[str], None],
 ) -> Learner:
     """Return the study's learner, or raise `InputError` if its recipe or the user's code has changed."""
+    accept_code = check_code(study, settings, warn)
     learner = make_learner(
         settings, study.problem, study.path, study.load_preprocessing(), study.functions, augmented_rows, cluster
     )
-    preflight = run_preflight_check(learner, cluster)
-    check_recipe(study, preflight.config)
-    if functions := resolve_user_functions(settings, study.functions):
-        record = CodeRecord.from_functions(functions, preflight.outputs, settings.device)
-        check_same_code(study, functions, record, lambda: run_preflight_check(learner, cluster).outputs)
-        if warning := record.describe_unverified_changes(CodeRecord.load(study.path) or record):
-            warn(warning)
+    check_recipe(study, run_preflight_check(learner, cluster).config)
+    accept_code()
     return learner
 
 
@@ -116,23 +109,6 @@ def check_same_eval_dataset(study: StudyStore, table: Table, stored_schema: Mapp
 def check_recipe(study: StudyStore, recipe: dict[str, Any]) -> None:
     stored = {name: value for name, value in study.manifest.recipe.items() if name != CODE_DIGEST_KEY}
     _raise_if_changed(study, describe_changes(*json.loads(json.dumps([stored, recipe]))))
-
-
-def check_same_code(
-    study: StudyStore,
-    functions: Mapping[str, Callable[..., Any]],
-    record: CodeRecord,
-    compute_outputs: Callable[[], list[float]],
-) -> None:
-    """Raise `InputError` if `record`, which describes `functions`, differs from the stored one."""
-    if stored := CodeRecord.load(study.path):
-        _raise_if_changed(study, record.describe_changes(stored, compute_outputs))
-        return
-    if "fit" in functions and study.manifest.recipe[CODE_DIGEST_KEY] != upgrades.compute_bytecode_digest(
-        functions["fit"]
-    ):
-        _raise_if_changed(study, ["your code changed in 'fit'"])
-    record.save(study.path)
 
 
 def update_report_settings(study: StudyStore, settings: Settings, provided: Collection[str]) -> None:

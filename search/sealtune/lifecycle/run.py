@@ -1,27 +1,25 @@
 """Implements `tune`: creates or resumes a study, runs the search, and publishes the result."""
 
-import copy
 import math
 import shlex
 import time
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sealtune.candidates.from_trial import load_candidate, sort_trials
 from sealtune.candidates.sources import build_model
-from sealtune.data.labels import has_reversed_labels
 from sealtune.data.table import Table
 from sealtune.errors import InputError, SealtuneError, TrackingError
 from sealtune.execution.cluster import Cluster
 from sealtune.guard.status import get_test_status
-from sealtune.lifecycle.code_check import CodeRecord
 from sealtune.lifecycle.create import create_study, sync_shared_claims
 from sealtune.lifecycle.extra_models import apply_refit_default, complete_candidate, update_refit_setting
 from sealtune.lifecycle.inputs import (
     build_table_inputs,
     get_augmented_rows,
-    load_sources,
+    load_study_sources,
     prepare_learner,
     start_loaders,
 )
@@ -39,11 +37,12 @@ from sealtune.lifecycle.termination import handle_sigterm
 from sealtune.review.summary import Summary
 from sealtune.settings import Settings
 from sealtune.splits.development import DevelopmentSplit
+from sealtune.storage import upgrades
 from sealtune.storage.study_store import StudyStore
 from sealtune.tracking.publisher import Publisher
 from sealtune.tracking.uri import get_external_uri, redact_secrets
 from sealtune.tuning.baselines import BaselineThread
-from sealtune.tuning.learners import resolve_user_functions
+from sealtune.tuning.code_check import get_code_digest, record_code
 from sealtune.tuning.options import build_search_options
 from sealtune.tuning.progress import Reporter
 from sealtune.tuning.search import run_search
@@ -65,7 +64,7 @@ def run_study(
     """
     deadline = time.monotonic() + (math.inf if settings.timeout is None else settings.timeout)
     provided_names = set(settings.model_fields_set)
-    table, settings = load_sources(sources, settings)
+    table, settings = load_study_sources(study, sources, settings)
     sync_shared_claims(study)
     with handle_sigterm(), study.lock_tuning(), ExitStack() as cleanup:
         if is_resumed := study.exists():
@@ -88,6 +87,7 @@ def run_study(
             with closing(cluster):
                 if learner and len(stored_trials) < settings.trials and not get_test_status(study).own:
                     options = build_search_options(settings, learner.problem, study.functions)
+                    options = replace(options, code_digest=get_code_digest(study))
                     run = run_search(learner, options, study.trials, cluster, deadline, reporter, publisher)
                     if sort_trials(study.trials.list_trials()):
                         # Export the model while a worker is alive: importing torch's exporter takes seconds.
@@ -119,11 +119,11 @@ def _create_study(
     cleanup: ExitStack,
 ) -> Learner:
     learner: Learner | None = None
-    _check_loss_class_order(study, table, settings)
 
     def prepare_training(development: DevelopmentSplit) -> dict[str, Any]:
         nonlocal learner
         cluster.check_device()
+        record_code(study, settings)
         rows = start_loaders(get_augmented_rows(table, development.positions), settings, cleanup)
         learner, preprocessing = prepare_learner(
             development, table, settings, study.path, study.functions, cluster, rows
@@ -137,30 +137,12 @@ def _create_study(
                 f"`{name}` has no effect on your model, so searching it wastes trials. Apply it in your code, or give "
                 f"it a single value in `space`."
             )
-        if not (functions := resolve_user_functions(settings, study.functions)):
-            return preflight.config
-        record = CodeRecord.from_functions(functions, preflight.outputs, settings.device)
-        record.save(study.path)
-        return preflight.config | {CODE_DIGEST_KEY: record.code_digest}
+        code_digest = get_code_digest(study)
+        return preflight.config | ({CODE_DIGEST_KEY: code_digest} if code_digest else {})
 
     create_study(study, table, settings, source_name, prepare_training)
     assert learner is not None
     return learner
-
-
-def _check_loss_class_order(study: StudyStore, table: Table, settings: Settings) -> None:
-    """Raise `InputError` if class weights in `loss` would be exchanged only because label 0 is the rarer class."""
-    if not (settings.loss and settings.positive is None and has_reversed_labels(table.classes)):
-        return
-    from sealtune_objectives.module.recipe import is_symmetric_loss  # imports torch
-
-    if not is_symmetric_loss(copy.deepcopy(study.functions.resolve(settings.loss))):
-        majority, minority = (label["value"] for label in table.classes)
-        raise InputError(
-            f"`loss` may treat the two classes differently, and would receive label {minority!r} as class index 1: it "
-            f"is the positive class by default, because it is rarer than {majority!r}. Set `positive={majority!r}` to "
-            f"keep the order of your labels, or `positive={minority!r}` if `loss` expects that label at index 1."
-        )
 
 
 def _resume_study(
@@ -170,7 +152,7 @@ def _resume_study(
     check_accepts_trials(study, settings)
     check_unchanged(study, table, settings)
     cluster.check_device()
-    if not study.manifest.is_resumable:
+    if not upgrades.is_trainable(study.manifest.format):
         return None
     check_same_eval_dataset(study, table, study.load_preprocessing().input_schema)
     rows = start_loaders(get_augmented_rows(table, study.rows.positions), settings, cleanup)

@@ -5,7 +5,7 @@ from typing import Any
 from sealtune.data.arrays import TensorTable
 from sealtune.errors import InputError
 from sealtune.lifecycle.create import create_study, sync_shared_claims
-from sealtune.lifecycle.inputs import group_by_origin, load_sources
+from sealtune.lifecycle.inputs import group_by_origin, load_study_sources
 from sealtune.lifecycle.resume import check_same_order, check_unchanged, update_report_settings
 from sealtune.lifecycle.split_summary import print_split_summary
 from sealtune.lifecycle.user_rows import UserFrames, UserTensors
@@ -18,7 +18,7 @@ def seal_source(
     study: StudyStore, sources: list[Any], source_name: str, settings: Settings, reporter: Reporter
 ) -> UserFrames | UserTensors:
     provided = set(settings.model_fields_set)
-    table, settings = load_sources(sources, settings)
+    table, settings = load_study_sources(study, sources, settings)
     sync_shared_claims(study)
     with study.lock_exclusive():
         if not study.exists():

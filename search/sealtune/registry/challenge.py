@@ -23,11 +23,12 @@ from sealtune.storage.selection import Rule, format_select_command
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.upgrades import load_model_files
 from sealtune.tracking.models import DIGEST_TAG, download_model, read_model
+from sealtune.tracking.prediction_code import load_predictor
 from sealtune.tracking.runs import PARENT_RUN_TAG, TEST_TAG, StudyRuns
 from sealtune.tracking.store import Tracking
 from sealtune_objectives.inference.model import Model
 from sealtune_objectives.inference.network import Array, Weights
-from sealtune_objectives.inference.predictor import Predictor, read_files
+from sealtune_objectives.inference.predictor import read_files
 from sealtune_objectives.scoring.metrics import count_positives
 from sealtune_objectives.scoring.predictions import Predictions
 
@@ -250,7 +251,7 @@ def _predict_with_champion(
     assigned_folds = champion_folds[(rows.validation_folds - len(rows.folds)) % len(champion_folds)]
     for fold in np.unique(assigned_folds[is_scorable[indices]]):
         mask = is_scorable[indices] & (assigned_folds == fold)
-        logits[mask] = Predictor(model.select_fold(fold)).predict_logits(load_inputs(indices[mask]))
+        logits[mask] = load_predictor(model.select_fold(fold)).predict_logits(load_inputs(indices[mask]))
         predicted[mask] = model.decision_rule.predict_classes(logits[mask])
     return replace(challenger.predictions, logits=logits, predicted=predicted)
 

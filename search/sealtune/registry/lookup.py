@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from sealtune.candidates.from_trial import load_candidate
-from sealtune.candidates.originals import load_originals
+from sealtune.candidates.originals import load_user_models
 from sealtune.candidates.parallel_prediction import get_parallel_predict
 from sealtune.candidates.reproduction import get_verified_model
 from sealtune.errors import InputError, SealtuneError
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.workspace import Workspace
+from sealtune.tracking.prediction_code import load_predictor
 from sealtune.tracking.store import Tracking
 from sealtune_objectives.inference.model import Model, Schema
-from sealtune_objectives.inference.predictor import Predictor
 
 
 def resolve_model(workspace: Workspace, reference: str) -> tuple[Schema, Callable[[Any], Any]]:
@@ -35,7 +35,7 @@ def resolve_model(workspace: Workspace, reference: str) -> tuple[Schema, Callabl
 def resolve_study_model(study: StudyStore) -> tuple[Schema, Callable[[Any], Any]]:
     """Return the schema and the predict function of the study's candidate, after its reproduction check."""
     model = get_verified_model(study, load_candidate(study))
-    return model.schema, get_parallel_predict(Predictor(model), model)
+    return model.schema, get_parallel_predict(load_predictor(model), model)
 
 
 def load_registered_originals(workspace: Workspace, uri: str) -> list[Any]:
@@ -46,7 +46,7 @@ def load_registered_originals(workspace: Workspace, uri: str) -> list[Any]:
         _download_version(tracking, uri) as (model, model_id, _),
         download_originals(tracking, model, model_id) as directory,
     ):
-        return load_originals(model, directory)
+        return load_user_models(model, directory)
 
 
 @contextmanager

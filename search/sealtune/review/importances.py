@@ -6,6 +6,7 @@ import pandas as pd
 from sealtune.candidates.candidate import Candidate
 from sealtune.errors import InputError, SealtuneError
 from sealtune.storage.study_store import StudyStore
+from sealtune.tracking.prediction_code import load_predictor
 from sealtune_objectives.inference.network import Array, softmax
 from sealtune_objectives.inference.predictor import Predictor
 from sealtune_objectives.scoring.metrics import make_weighted_ranker
@@ -35,7 +36,7 @@ def compute_column_importances(study: StudyStore, candidate: Candidate) -> pd.Se
         original_rows = frame.iloc[rows.validation_indices[sample[in_fold]]]
         replacement_rows = frame.iloc[rng.choice(rows.folds[fold_index].validation, len(original_rows))]
         permuted_logits[:, in_fold] = _predict_permuted_logits(
-            Predictor(candidate.fold_model.select_fold(fold_index)), original_rows, replacement_rows
+            load_predictor(candidate.fold_model.select_fold(fold_index)), original_rows, replacement_rows
         )
 
     labels = candidate.predictions.labels[sample]

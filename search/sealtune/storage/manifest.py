@@ -11,7 +11,7 @@ from sealtune_objectives.inference.schema import ColumnKind, Label
 
 
 class Manifest(BaseModel):
-    format: Literal[1, 2, 3] = 3
+    format: Literal[1, 2, 3, 4] = 4
     """The format in which the study's directory was created."""
     id: str
     created: datetime
@@ -33,10 +33,6 @@ class Manifest(BaseModel):
     """Empty for a table. For tensors, its product is the number of stored columns that represent them."""
     input_storage: Literal["table", "tensor_files", "columns"]
     """Where the model's inputs are: the features of a table, tensors in their own files, or an array's columns."""
-    is_resumable: bool = True
-    """Whether the stored trials are comparable with new ones."""
-    has_reproducible_logits: bool = True
-    """Whether the fold models were stored with exactly the preprocessing that they were validated with."""
     guard_only: bool = False
     """Whether `seal` created it, in which case it has no learner and no trials."""
     recipe: dict[str, Any]

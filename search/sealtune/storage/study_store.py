@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -182,6 +183,11 @@ class StudyStore:
     def write_preprocessing(self, preprocessing: Preprocessing) -> None:
         write_atomic(self.path / _PREPROCESSING_FILE, json.dumps(preprocessing, default=vars).encode())
 
+    def remove_checkpoints(self) -> None:
+        """Remove the progress of every unfinished trial and refit."""
+        for directory in (self.path / "checkpoints", *self.extra_models.directory.glob("*-checkpoints")):
+            shutil.rmtree(directory, ignore_errors=True)
+
     def load_selection(self) -> Selection:
         path = self.path / "selection.json"
         if not path.exists():
@@ -202,6 +208,6 @@ class StudyStore:
 
 def _read_manifest(path: Path) -> Manifest:
     try:
-        return Manifest.model_validate(upgrades.upgrade_manifest(json.loads(path.read_bytes()), path.parent))
+        return Manifest.model_validate(upgrades.upgrade_manifest(json.loads(path.read_bytes())))
     except (ValueError, KeyError, TypeError):
         raise SealtuneError(f"{path} is damaged, or from a newer sealtune. Restore it, or upgrade.") from None

@@ -1,9 +1,10 @@
-"""Converts studies and models of formats 1 and 2 as they are read. No other module knows these formats.
+"""Converts studies and models of earlier formats as they are read.
 
 Files are never rewritten, because a workspace may be read-only. A model keeps the digest of its original files, since
 claims and registered versions refer to it.
 """
 
+import base64
 import hashlib
 import inspect
 import json
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from sealtune.errors import SealtuneError
+from sealtune.errors import InputError, SealtuneError
 from sealtune_objectives.inference.model import (
     DESCRIPTION_FILE,
     MODEL_FORMAT,
@@ -55,25 +56,38 @@ def load_model_files(files: Mapping[str, bytes]) -> Model:
     spec = json.loads(files[DESCRIPTION_FILE])
     if spec["format"] > MODEL_FORMAT:
         raise SealtuneError(f"The model has format {spec['format']}, which requires a newer version of sealtune.")
-    if spec["format"] == MODEL_FORMAT:
+    if spec["format"] >= 3:
         return Model.from_files(files)
     old = _OldModel(spec, safetensors.numpy.load(files[_WEIGHT_FILE]), files.get(_PROGRAM_FILE, b""))
     model = _upgrade_format_2(_upgrade_format_1(old) if spec["format"] == 1 else old)
     return replace(model, inherited_digest=old.digest)
 
 
-def upgrade_manifest(manifest: dict[str, Any], directory: Path) -> dict[str, Any]:
-    """Add the fields that format 3 introduced. `format` stays, since the directory's other files still have it."""
-    if manifest["format"] not in (1, 2):
-        return manifest
-    is_format_1 = manifest["format"] == 1
-    input_storage = "table" if manifest["features"] else "columns" if is_format_1 else "tensor_files"
-    # Format 1 stored target encodings of all rows, whereas each fold was validated with its own.
-    has_pooled_encodings = is_format_1 and any(
-        "rare_levels" in column for column in _read_encoding(directory).get("columns", [])
-    )
-    added = {"input_storage": input_storage, "is_resumable": not is_format_1}
-    return manifest | added | {"has_reproducible_logits": not has_pooled_encodings}
+def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Add the fields of later formats. `format` stays, since the directory's other files still have it."""
+    if manifest["format"] < 3:
+        tensor_storage = "columns" if manifest["format"] == 1 else "tensor_files"
+        manifest["input_storage"] = "table" if manifest["features"] else tensor_storage
+    return manifest
+
+
+def is_trainable(study_format: int) -> bool:
+    """The trials of format 1 had another training recipe."""
+    return study_format > 1
+
+
+def check_trainable(study_format: int, name: str) -> None:
+    if not is_trainable(study_format):
+        raise InputError(
+            f"Study {name!r} was tuned by an older sealtune, whose trials cannot be compared with new ones. It can "
+            f"still be tested, promoted and used. For more trials or a refit, use another `name`: the same rows stay "
+            f"sealed."
+        )
+
+
+def has_pooled_encodings(study_format: int, directory: Path) -> bool:
+    """Format 1 stored target encodings of all rows, so its models do not reproduce their validation logits."""
+    return study_format == 1 and any("rare_levels" in column for column in _read_encoding(directory).get("columns", []))
 
 
 def upgrade_selection(selection: dict[str, Any]) -> dict[str, Any]:
@@ -132,7 +146,45 @@ def inherit_digest(model: Model, trial_path: Path, directory: Path) -> Model:
     return replace(model, inherited_digest=_OldModel(spec, tensors, program).digest)
 
 
-def compute_bytecode_digest(function: Any) -> str:
+def upgrade_code_record(
+    record: dict[str, Any], recipe: dict[str, Any], functions: Mapping[str, Any], actual: dict[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """Return the fingerprint `actual` with each digest that an older `record` has, and the paths of unknown objects.
+
+    Format 1 hashed source code and single literals as format 2 does. Earlier, only a fit function had a digest.
+    """
+    if "fingerprint" not in record:
+        is_edited = "fit" in functions and recipe["fit_code"] != _compute_bytecode_digest(functions["fit"])
+        return actual | {"fit (value)": "edited"} if is_edited else actual, []
+    code, data = record["fingerprint"]["code"], record["fingerprint"]["data"]
+    expected, unknown_paths = dict(actual), []
+    for path, value in actual.items():
+        kind = value.partition(":")[0]
+        if code.get(path, "").startswith(f"{kind}:"):
+            expected[path] = code[path]
+        elif kind == "literal" and (stored := code.get(path) or data.get(path.removesuffix(" (value)"))):
+            expected[path] = f"literal:{stored.removeprefix('value:')}"
+        elif kind == "object" and not path.endswith(".bases (value)"):
+            unknown_paths.append(path)
+    return expected, unknown_paths
+
+
+def upgrade_prediction_code(record: dict[str, Any], model: Model) -> Model:
+    """Format 1 held only the source files. They read a model of format 3, whose schema holds its `collate_fn`."""
+    packages = model.schema.inputs.get("collation", {}).get("packages")
+    collate_fn = Parameters(options={"packages": packages}) if packages else None
+    return replace(model, code={name: text.encode() for name, text in record.items()}, collate_fn=collate_fn, format=3)
+
+
+def read_collate_fn(input_schema: dict[str, Any]) -> Parameters | None:
+    """Format 3 had the function in the schema if `pickle=True` was needed, and otherwise did not store it."""
+    collation = input_schema["collation"]
+    if "pickle" not in collation:
+        return None
+    return Parameters(payload=base64.b64decode(collation["pickle"]), options={"packages": collation["packages"]})
+
+
+def _compute_bytecode_digest(function: Any) -> str:
     """Return what format 2 stored of a fit function: a digest of its bytecode and of the literals bound to it."""
 
     def describe_code(code: CodeType) -> Any:

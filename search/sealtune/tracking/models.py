@@ -15,7 +15,7 @@ from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
 
 from sealtune.storage.upgrades import load_model_files
 from sealtune.tracking.originals import upload_originals
-from sealtune.tracking.prediction_code import ENTRY_FILE
+from sealtune.tracking.prediction_code import ENTRY_FILE, translate_loading_errors
 from sealtune.tracking.runs import STUDY_TAG, StudyRuns
 from sealtune.tracking.signature import build_input_example, build_signature
 from sealtune.tracking.store import Tracking, fetch_all_pages
@@ -108,7 +108,8 @@ def read_model(directory: Path) -> Model:
 
 def load_pyfunc(directory: Path) -> Any:
     """Load a downloaded model as a user would. It runs the code that was logged with it."""
-    return mlflow.pyfunc.load_model(str(directory), suppress_warnings=True)
+    with translate_loading_errors():
+        return mlflow.pyfunc.load_model(str(directory), suppress_warnings=True)
 
 
 def get_library_versions(model: Model) -> dict[str, str]:
@@ -121,13 +122,6 @@ def _save_pyfunc(model: Model, temp_directory: Path, description: mlflow.models.
     (predictor_directory / CODE_DIRECTORY).mkdir(parents=True)
     for name, content in model.to_files().items():
         (predictor_directory / name).write_bytes(content)
-    interface: dict[str, Any] = {}
-    if _PARSES_INPUT.encode() in model.code[ENTRY_FILE]:  # with older pinned code, MLflow would enforce a signature
-        interface = {
-            "signature": build_signature(model.schema),
-            "input_example": build_input_example(model.schema),
-            "metadata": {_PARSES_INPUT: True},
-        }
     with warnings.catch_warnings(action="ignore"):
         mlflow.pyfunc.save_model(
             str(output_directory),
@@ -135,6 +129,8 @@ def _save_pyfunc(model: Model, temp_directory: Path, description: mlflow.models.
             artifacts={"predictor": str(predictor_directory)},
             mlflow_model=description,
             pip_requirements=[f"{name}=={number}" for name, number in get_library_versions(model).items()],
-            **interface,
+            signature=build_signature(model.schema),
+            input_example=build_input_example(model.schema),
+            metadata={_PARSES_INPUT: True},
         )
     return output_directory

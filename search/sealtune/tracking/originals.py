@@ -13,7 +13,7 @@ from sealtune.errors import SealtuneError
 from sealtune.tracking.runs import StudyRuns
 from sealtune.tracking.store import Tracking
 from sealtune_objectives.inference.model import Model
-from sealtune_objectives.training.originals import ORIGINALS_DIRECTORY, get_original_path
+from sealtune_objectives.serialization.pickled_models import PICKLE_DIRECTORY, get_pickle_path
 
 _ORIGINALS_TAG = "sealtune.originals"
 
@@ -25,7 +25,7 @@ def upload_originals(runs: StudyRuns, model: Model, model_id: str) -> None:
         return
     with runs.tracking.translate_artifact_errors():
         for path in paths:
-            client.log_artifact(runs.parent_id, str(path), ORIGINALS_DIRECTORY)
+            client.log_artifact(runs.parent_id, str(path), PICKLE_DIRECTORY)
     client.set_logged_model_tags(model_id, {_ORIGINALS_TAG: json.dumps([runs.parent_id, _compute_digest(paths)])})
 
 
@@ -36,14 +36,14 @@ def download_originals(tracking: Tracking, model: Model, model_id: str) -> Itera
     with tempfile.TemporaryDirectory() as temp_directory:
         if tag:
             run_id, digest = json.loads(tag)
-            mlflow.artifacts.download_artifacts(None, run_id, ORIGINALS_DIRECTORY, temp_directory, tracking.uri)
+            mlflow.artifacts.download_artifacts(None, run_id, PICKLE_DIRECTORY, temp_directory, tracking.uri)
             if _compute_digest(_list_paths(model, Path(temp_directory))) != digest:
-                raise SealtuneError(f"The artifacts `{ORIGINALS_DIRECTORY}` of run {run_id} changed after the upload.")
+                raise SealtuneError(f"The artifacts `{PICKLE_DIRECTORY}` of run {run_id} changed after the upload.")
         yield Path(temp_directory)
 
 
 def _list_paths(model: Model, directory: Path) -> list[Path]:
-    paths = {get_original_path(directory, member.parameters.payload) for member in model.members}
+    paths = {get_pickle_path(directory, member.parameters.payload) for member in model.members}
     return sorted(filter(Path.exists, paths))
 
 

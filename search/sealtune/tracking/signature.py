@@ -71,6 +71,6 @@ def _get_placeholder(column: schema.Column) -> str | float:
 
 
 def _get_request_dtype(part: tensors.TensorSpec) -> np.dtype[Any]:
-    """Declare integers and booleans as float64: the server would truncate a fraction before the model rejects it."""
+    """Declare narrow integers as float64, which holds them exactly and lets the model reject a fraction."""
     dtype = np.dtype(part["dtype"])
-    return dtype if dtype.kind == "f" else np.dtype(np.float64)
+    return dtype if dtype.kind == "f" or dtype.itemsize == 8 else np.dtype(np.float64)

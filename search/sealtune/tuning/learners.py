@@ -7,29 +7,36 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sealtune.data.collate import dump_collate_fn
 from sealtune.errors import InputError
 from sealtune.execution.cluster import Cluster, make_runner
 from sealtune.execution.process import WorkerProcess
 from sealtune.settings import RECIPE_FUNCTIONS, Settings
+from sealtune.storage import upgrades
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.search_state import SearchState
 from sealtune.tuning.default_spaces import build_fit_space, build_search_space
 from sealtune.tuning.options import SearchOptions
 from sealtune.tuning.scheduler import Scheduler
 from sealtune.tuning.search_space import SearchSpace
+from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.datasets.loaders import AugmentedRows
+from sealtune_objectives.datasets.stored_rows import StoredRows
 from sealtune_objectives.function import learner as function
 from sealtune_objectives.function.builtin import BUILTIN_FIT_FUNCTIONS
-from sealtune_objectives.learner import Learner, LoadFunctions, Params, Preprocessing, Runner, run_in_process
+from sealtune_objectives.inference.model import Parameters
+from sealtune_objectives.learner import Learner, LoadFunctions, Params, Preprocessing, Runner
 from sealtune_objectives.mlp import learner as mlp
 from sealtune_objectives.module import learner as module
 from sealtune_objectives.planning import DeviceInfo, WorkloadEstimate
-from sealtune_objectives.problem import Inputs, LearnerError, Problem, TableInputs
+from sealtune_objectives.problem import TENSOR_DIRECTORY, Inputs, LearnerError, Problem, TableInputs
+from sealtune_objectives.serialization.pickled_models import decode_pickle, encode_pickle
 from sealtune_objectives.serialization.user_code import Snapshot
 from sealtune_objectives.training.config import TrainingConfig, choose_batch_size
 
 # A user's network has no `hidden` setting, but stored studies are resumed only if their config is equal.
 _MODULE_HIDDEN_SIZES = (128, 128)
+_COLLATE_FILE = "collate_fn.json"
 
 
 def prepare_inputs(settings: Settings, inputs: Inputs, problem: Problem, directory: Path) -> Preprocessing:
@@ -66,6 +73,9 @@ def make_learner(
         unused = dict.fromkeys(RECIPE_FUNCTIONS if is_export_only else ())
         return Snapshot(resolve_user_functions(settings.model_copy(update=unused), functions)).load
 
+    if settings.collate_fn and not is_export_only:
+        _store_collate_fn(settings, directory, functions)
+    load_stored_collate_fn = partial(load_collate_fn, settings, directory, preprocessing, functions)
     if settings.fit:
         builtin = BUILTIN_FIT_FUNCTIONS.get(settings.fit)
         fit_options = function.FitOptions(
@@ -74,6 +84,7 @@ def make_learner(
             allow_pickle=settings.pickle,
             device=settings.device,
             augmented_rows=None if builtin else augmented_rows,
+            load_collate_fn=load_stored_collate_fn,
         )
         return function.FunctionLearner(problem, directory, preprocessing, fit_options)
     config = TrainingConfig(
@@ -86,19 +97,41 @@ def make_learner(
         return mlp.MlpLearner(problem, directory, config)
     module_options = module.ModuleOptions(
         config=config,
+        study_directory=study_directory or directory,
         has_default_batch_size=settings.batch_size is None,
         standard_param_names=tuple(space.specs),
         preflight_params=_list_preflight_params(space) if space.distributions else [*examples],
         capture_functions=capture_functions,
         choose_device=partial(_choose_device, settings, space, cluster),
-        start_process=partial(_start_process, is_in_process=settings.workers == 0),
+        start_process=_start_process,
         augmented_rows=augmented_rows,
         function_names=tuple(name for name in RECIPE_FUNCTIONS if getattr(settings, name)),
+        load_collate_fn=load_stored_collate_fn,
+        allow_pickle=settings.pickle,
         grad_clip=settings.grad_clip,
         cuda_graphs=settings.cuda_graphs and settings.workers != 0,  # a failed capture would break the caller's CUDA
         searched_values=_select_user_applied_values(searched_values, space, bool(settings.optimizer)),
     )
     return module.ModuleLearner(problem, directory, preprocessing, module_options)
+
+
+def load_collate_fn(
+    settings: Settings, directory: Path, preprocessing: Preprocessing, functions: FunctionRegistry
+) -> Parameters | None:
+    """Return the pickle of `collate_fn` that validation and the stored model run, or None if there is no function."""
+    if not settings.collate_fn:
+        return None
+    if not (directory / _COLLATE_FILE).exists():
+        if stored := upgrades.read_collate_fn(preprocessing.input_schema):
+            return stored
+        _store_collate_fn(settings, directory, functions)
+    return decode_pickle((directory / _COLLATE_FILE).read_text())
+
+
+def _store_collate_fn(settings: Settings, directory: Path, functions: FunctionRegistry) -> None:
+    function = functions.resolve(str(settings.collate_fn))
+    stored = dump_collate_fn(function, StoredRows(directory / TENSOR_DIRECTORY), settings.pickle)
+    write_atomic(directory / _COLLATE_FILE, encode_pickle(stored).encode())
 
 
 def resolve_user_functions(settings: Settings, functions: FunctionRegistry) -> dict[str, Callable[..., Any]]:
@@ -147,13 +180,8 @@ def _choose_device(settings: Settings, space: SearchSpace, cluster: Cluster | No
 
 
 @contextmanager
-def _start_process(is_in_process: bool) -> Iterator[Runner]:
-    """Yield a runner on a new worker process, which imports torch in the background, unless `is_in_process`."""
-    if is_in_process:
-        yield run_in_process
-        return
+def _start_process() -> Iterator[Runner]:
     with closing(WorkerProcess()) as worker:
-        worker.call("preload_imports")
         yield make_runner(worker)
 
 

@@ -1,23 +1,71 @@
-"""Determines the inputs of a fitted model: its columns, frame or matrix, and replacements for values it rejects."""
+"""Adapts a model that sealtune did not train, from `fit` or for `split.test`, to a function from inputs to logits."""
 
 import re
+import sys
 import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sealtune_objectives.inference.members import LogitFunction, adapt_inputs
+from sealtune_objectives.inference.members import LogitFunction, adapt_inputs, wrap_classifier, wrap_module
 from sealtune_objectives.inference.raw_columns import Fallback, InputFormat
-from sealtune_objectives.serialization.fitted_models import (
-    SerializationError,
-    get_feature_names,
-    get_fitted_columns,
-)
-from sealtune_objectives.serialization.user_code import is_user_module
+from sealtune_objectives.serialization.fitted_models import SerializationError, get_library_name
+from sealtune_objectives.serialization.user_code import is_module, is_user_module
 from sealtune_objectives.user_errors import describe_error
 
 _GENERATED_NAME = re.compile(r"(Column_)?\d+")  # what LightGBM and CatBoost call the columns of an array
+
+
+@dataclass(frozen=True)
+class AdaptedModel:
+    fitted: Any
+    """A classifier or a `LogitNetwork`."""
+    compute_logits: LogitFunction
+
+
+def adapt_model(fitted: Any, example: Any) -> AdaptedModel:
+    """Adapt a module, which is moved to the CPU, or a classifier. `example` holds the inputs of a few rows."""
+    if is_module(fitted):
+        from sealtune_objectives.function.logit_network import LogitNetwork
+
+        network = LogitNetwork.from_module(fitted, example)
+        return AdaptedModel(network, wrap_module(network))
+    if predict_proba := get_predict_proba(fitted):
+        return AdaptedModel(fitted, wrap_classifier(predict_proba))
+    raise SerializationError(f"it returned {type(fitted).__name__}, which has no predict_proba and is not an nn.Module")
+
+
+def as_classifier(fitted: Any) -> Any:
+    """Convert an XGBoost `Booster`, which accepts no DataFrame, to an `XGBClassifier`. Return other models as is."""
+    if (get_library_name(fitted), type(fitted).__name__) != ("xgboost", "Booster"):
+        return fitted
+    classifier = sys.modules["xgboost"].XGBClassifier(enable_categorical=True)
+    classifier.load_model(fitted.save_raw())
+    return classifier
+
+
+def get_predict_proba(fitted: Any) -> Callable[[Any], Any] | None:
+    is_booster = (get_library_name(fitted), type(fitted).__name__) == ("lightgbm", "Booster")
+    return getattr(fitted, "predict" if is_booster else "predict_proba", None)
+
+
+def _get_feature_names(fitted: Any) -> list[Any]:
+    """Return the column names that `fitted` recorded, as scikit-learn, XGBoost, LightGBM and CatBoost expose them."""
+    if callable(getattr(fitted, "feature_name", None)):
+        return list(fitted.feature_name())
+    recorded = (getattr(fitted, attribute, None) for attribute in ("feature_names_in_", "feature_names_"))
+    return next((list(names) for names in recorded if names is not None), [])
+
+
+def get_fitted_columns(fitted: Any, columns: Iterable[Any]) -> list[Any]:
+    """Return the `columns` that `fitted` was fitted on, in its order, or an empty list if any is missing."""
+    names = _get_feature_names(fitted)
+    columns_by_name = {str(name).replace(" ", "_"): name for name in columns}  # LightGBM replaces spaces
+    columns_by_name |= {name: name for name in columns}
+    return [columns_by_name[name] for name in names] if columns_by_name.keys() >= set(names) else []
 
 
 def find_input_format(fitted: Any, model: LogitFunction, example: Any, was_matrix_accessed: bool) -> InputFormat:
@@ -84,7 +132,7 @@ def _check_feature_names(fitted: Any, example: pd.DataFrame) -> None:
     if is_user_module(type(fitted).__module__):  # its `predict_proba` may derive them
         return
     known_names = {*example.columns, *(name.replace(" ", "_") for name in example.columns)}
-    names = [str(name) for name in get_feature_names(fitted)]
+    names = [str(name) for name in _get_feature_names(fitted)]
     if unknown_names := [name for name in names if name not in known_names and not _GENERATED_NAME.fullmatch(name)]:
         raise SerializationError(
             f"its model was fitted on columns that `train.inputs` does not have: {unknown_names[:10]}. Derive them "
