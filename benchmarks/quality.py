@@ -21,7 +21,7 @@ from sklearn.metrics import average_precision_score, f1_score
 import sealtune
 from harness import create_sandbox, print_heading, print_row, run_parts
 from peers import fit_default_catboost, tune_lightgbm
-from sealtune.candidates.from_trial import build_ensemble_selection, load_candidate
+from sealtune.candidates.candidate import build_ensemble_selection, load_candidate
 from sealtune.lifecycle.extra_models import complete_candidate
 from sealtune.storage.selection import Selection
 from sealtune.tuning.progress import Reporter

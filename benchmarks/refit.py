@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import sealtune
 from harness import create_sandbox, print_heading, print_row, run_parts
-from sealtune.candidates.from_trial import load_candidate
+from sealtune.candidates.candidate import load_candidate
 from sealtune_objectives.inference.model import Model
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.predictor import Predictor

@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 from sealtune.data.table import Origin, load_table
-from sealtune.guard.allocation import SealResult
 from sealtune.guard.ledger import Ledger
 from sealtune.guard.records import is_sealed
-from sealtune.guard.sealed_table import SealedTable
-from sealtune.guard.sealing import seal_table
+from sealtune.guard.sealed_rows import SealedTable
+from sealtune.guard.sealing import SealResult, seal_table
 from sealtune.settings import Settings
 from sealtune.splits.splitter import Splitter
 from sealtune.storage.claims import Claim

@@ -9,7 +9,7 @@ import pytest
 from sealtune.lifecycle.inputs import load_sources, prepare_learner
 from sealtune.settings import Settings
 from sealtune.splits.development import split_without_test
-from sealtune.splits.options import SplitOptions
+from sealtune.splits.splitter import SplitOptions
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.workspace import Workspace
 from sealtune.tuning.default_spaces import build_search_space

@@ -11,7 +11,7 @@ import sealtune
 from sealtune import InputError
 from sealtune.settings import Settings, read_config, validate_settings
 from sealtune.storage.workspace import to_directory_name
-from sealtune.tracking.uri import redact_secrets
+from sealtune.tracking.store import redact_secrets
 from sealtune.tuning.default_spaces import build_search_space
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from sealtune.storage.claims import Claim, TestResult
     from sealtune.study import Study
     from sealtune.tuning.default_spaces import REGULARIZATION_SPACE
-    from sealtune.tuning.pruning import FoldPruner
+    from sealtune.tuning.optimizer import FoldPruner
 
 __version__ = "0.3.0"
 __all__ = [
@@ -44,7 +44,7 @@ __all__ = [
 _MODULES = {
     "REGULARIZATION_SPACE": "tuning.default_spaces",
     "Claim": "storage.claims",
-    "FoldPruner": "tuning.pruning",
+    "FoldPruner": "tuning.optimizer",
     "Preview": "guard.sealing",
     "Promotion": "registry.promotion",
     "SealtuneClassifier": "estimator",

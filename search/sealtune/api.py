@@ -193,7 +193,7 @@ def tune(
         from sealtune.lifecycle.inputs import load_sources
 
         return preview_split(*load_sources(request.sources, settings), Ledger())
-    from sealtune.execution.factory import open_cluster
+    from sealtune.execution.local_cluster import open_cluster
 
     with translate_storage_errors():
         cluster = open_cluster(settings.device, settings.workers, settings.ray, bool(settings.network))

@@ -16,7 +16,7 @@ from sealtune.errors import InputError
 from sealtune.lifecycle.unsealed import tune_unsealed
 from sealtune.settings import Settings, validate_settings
 from sealtune.storage.functions import FunctionRegistry
-from sealtune.storage.trial_metrics import TrialMetrics
+from sealtune.storage.trials import TrialMetrics
 from sealtune.storage.workspace import Workspace
 from sealtune_objectives.inference.network import Array, softmax
 

@@ -6,8 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sealtune.candidates.candidate import Candidate
-from sealtune.candidates.from_trial import load_candidate
+from sealtune.candidates.candidate import Candidate, load_candidate
 from sealtune.errors import RefusedError, SealtuneError, TrackingError
 from sealtune.guard.status import get_test_status
 from sealtune.review.summary import Summary, describe_split
@@ -16,7 +15,7 @@ from sealtune.storage.claims import Claim, TestResult
 from sealtune.storage.io import translate_storage_errors
 from sealtune.storage.selection import Rule
 from sealtune.storage.study_store import StudyStore
-from sealtune.storage.trial_metrics import build_trial_row
+from sealtune.storage.trials import build_trial_row
 from sealtune.storage.workspace import Workspace, to_directory_name
 from sealtune.tuning.progress import Reporter
 from sealtune_objectives.atomic_write import write_atomic
@@ -70,14 +69,14 @@ class Study:
     @property
     def validation_predictions(self) -> "pd.DataFrame":
         """The candidate's out-of-fold predictions, indexed by the rows' labels in the original data."""
-        from sealtune.review.validation_frame import build_validation_frame
+        from sealtune.review.analysis import build_validation_frame
 
         return build_validation_frame(self.store, load_candidate(self.store))
 
     @property
     def importances(self) -> "pd.Series":
         """The permutation importance of each column (decrease in validation average precision), largest first."""
-        from sealtune.review.importances import compute_column_importances
+        from sealtune.review.analysis import compute_column_importances
 
         return compute_column_importances(self.store, load_candidate(self.store))
 

@@ -10,11 +10,11 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from sealtune.data.table import Origin, load_table
-from sealtune.execution.pickling import serialize_request
+from sealtune.execution.process import serialize_request
 from sealtune.lifecycle.inputs import prepare_learner
 from sealtune.settings import Settings
 from sealtune.splits.development import split_without_test
-from sealtune.splits.options import SplitOptions
+from sealtune.splits.splitter import SplitOptions
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.workspace import Workspace
 from sealtune.tuning.default_spaces import build_search_space

@@ -16,10 +16,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 
 import sealtune
-from sealtune.candidates.from_trial import load_candidate
+from sealtune.candidates.candidate import load_candidate
 from sealtune.lifecycle.extra_models import choose_holdout
 from sealtune.review.analysis import compute_param_importances
-from sealtune.review.outlook import SearchTrend
+from sealtune.review.search_diagnostics import SearchTrend
 from sealtune_objectives.inference.predictor import Predictor
 from sealtune_objectives.problem import Problem
 from support import QUICK, create_client, make_customer_frame, run_cli

@@ -11,7 +11,7 @@ from torch import nn
 
 import sealtune
 from network_support import Case, make_rows
-from sealtune.review.outlook import EnsembleComparison
+from sealtune.review.search_diagnostics import EnsembleComparison
 from sealtune_objectives.module import recipe
 from sealtune_objectives.problem import LearnerError
 from sealtune_objectives.scoring.uncertainty import Difference

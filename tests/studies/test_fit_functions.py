@@ -17,7 +17,7 @@ from sklearn.preprocessing import FunctionTransformer
 import own_models
 import sealtune
 from sealtune.candidates import reproduction
-from sealtune.candidates.from_trial import load_candidate
+from sealtune.candidates.candidate import load_candidate
 from sealtune.storage.upgrades import compute_bytecode_digest
 from sealtune.tracking import prediction_code
 from support import QUICK, assert_stores_agree, create_client, find_runs, make_customer_frame, run_cli

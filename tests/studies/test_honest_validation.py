@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import sealtune
-from sealtune.candidates.from_trial import load_candidate
+from sealtune.candidates.candidate import load_candidate
 
 
 @pytest.mark.parametrize("use_custom_network", [False, pytest.param(True, marks=pytest.mark.system)])

@@ -17,8 +17,7 @@ from sklearn.linear_model import LogisticRegression
 import sealtune
 from sealtune.storage.workspace import Workspace
 from sealtune.tracking.store import Tracking
-from sealtune.tracking.trial_runs import RunningTrial, TrialRun
-from sealtune.tracking.trial_writer import TRIAL_TAG, TrialRunWriter
+from sealtune.tracking.trial_runs import TRIAL_TAG, RunningTrial, TrialRun, TrialRunWriter
 from support import assert_stores_agree, create_client, find_runs, wait_until
 
 SETTINGS = {"name": "s", "folds": 1, "workers": 0, "baselines": False, "device": "cpu"}

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sealtune.candidates.thresholds import Costs, compute_threshold, round_threshold
-from sealtune.review.measures import get_measure
+from sealtune.candidates.candidate import Costs, compute_threshold, round_threshold
+from sealtune.review.comparison import get_measure
 from sealtune.storage.selection import Rule, Selection
 from sealtune.storage.upgrades import upgrade_selection
 from sealtune_objectives.inference.network import predict_classes
@@ -60,7 +60,7 @@ def test_measure_ties_equal_models_and_detects_a_worse_one(rule):
         signal = rng.normal(-2.5, 2.5, 1000)
         labels = (rng.logistic(size=1000) < signal).astype(int)
         first, second = (make_predictions(signal + rng.normal(0, 0.5, 1000), labels, rule) for _ in range(2))
-        is_significant.append(not measure.compute_difference(first, second).is_noise)
+        is_significant.append(not measure.compute_difference(first, second).is_within_margin)
     assert sum(is_significant) <= 5  # 2 of 40 are expected at the 5% level
     worse = make_predictions(0.5 * signal + rng.normal(0, 1.5, 1000), labels, rule)
     difference = measure.compute_difference(first, worse)

@@ -12,7 +12,7 @@ from mlflow.store.db.utils import _get_alembic_config
 from sklearn.naive_bayes import GaussianNB
 
 import sealtune
-from sealtune.candidates.from_trial import load_candidate
+from sealtune.candidates.candidate import load_candidate
 from sealtune.review.publishing import refresh_studies
 from sealtune.storage.workspace import Workspace, to_sqlite_uri
 from sealtune.tracking.store import Tracking, redact_secrets

@@ -10,9 +10,9 @@ from optuna.trial import TrialState
 
 from sealtune.storage.trials import TrialStore
 from sealtune.storage.workspace import Workspace
-from sealtune.tuning.options import SearchOptions
+from sealtune.tuning.optimizer import SearchOptions
 from sealtune.tuning.scheduler import Scheduler
-from sealtune.tuning.writer import SearchWriter
+from sealtune.tuning.search import SearchWriter
 from sealtune_objectives.planning import ExecutionPlan
 from simulation import PROBLEM, SPACE, simulate_job
 

@@ -15,12 +15,11 @@ import sealtune
 from sealtune.lifecycle.request import parse_request
 from sealtune.settings import Settings
 from sealtune.storage.search_state import SearchState
-from sealtune.storage.trial_metrics import TrialMetrics, build_trial_row
-from sealtune.storage.trials import TrialStore, is_default_trial
+from sealtune.storage.trials import TrialMetrics, TrialStore, build_trial_row, is_default_trial
 from sealtune.storage.workspace import Workspace
-from sealtune.tuning.options import build_search_options
+from sealtune.tuning.optimizer import build_search_options
 from sealtune.tuning.scheduler import Scheduler
-from sealtune.tuning.writer import SearchWriter
+from sealtune.tuning.search import SearchWriter
 from sealtune_objectives.learner import EpochReport, Job
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.scoring.out_of_fold import OutOfFoldPredictions

@@ -6,8 +6,7 @@ import optuna
 import pytest
 
 from sealtune.storage.search_state import SearchState
-from sealtune.tuning.options import SearchOptions
-from sealtune.tuning.pruning import FoldPruner
+from sealtune.tuning.optimizer import FoldPruner, SearchOptions
 from sealtune.tuning.scheduler import Scheduler
 from sealtune_objectives.learner import FoldResult
 from simulation import PROBLEM, SPACE, simulate_job

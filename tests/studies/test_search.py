@@ -12,7 +12,7 @@ import torch
 from sklearn.metrics import f1_score
 
 import sealtune
-from sealtune.candidates.from_trial import load_candidate
+from sealtune.candidates.candidate import load_candidate
 from support import QUICK, assert_stores_agree, create_client, find_runs, make_customer_frame
 
 pytestmark = pytest.mark.usefixtures("databases")

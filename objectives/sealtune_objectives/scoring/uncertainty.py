@@ -21,14 +21,14 @@ class Difference(NamedTuple):
     margin: float
 
     @property
-    def is_noise(self) -> bool:
+    def is_within_margin(self) -> bool:
         return abs(self.value) <= self.margin
 
     def describe(self, decimals: int = 3) -> str:
         """Format the difference, adding decimals if a significant `value` and `margin` would round equally."""
-        while not self.is_noise and round(abs(self.value), decimals) == round(self.margin, decimals):
+        while not self.is_within_margin and round(abs(self.value), decimals) == round(self.margin, decimals):
             decimals += 1
-        significance = "within noise" if self.is_noise else "more than noise"
+        significance = "within noise" if self.is_within_margin else "more than noise"
         return f"{self.value:+,.{decimals}f} ± {self.margin:,.{decimals}f}, {significance}"
 
 

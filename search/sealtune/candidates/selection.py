@@ -2,8 +2,7 @@
 
 import math
 
-from sealtune.candidates.candidate import Candidate
-from sealtune.candidates.from_trial import apply_rule, build_ensemble_selection, load_candidate
+from sealtune.candidates.candidate import Candidate, apply_rule, build_ensemble_selection, load_candidate
 from sealtune.errors import InputError
 from sealtune.storage.selection import Rule, Selection
 from sealtune.storage.study_store import StudyStore

@@ -149,7 +149,7 @@ def compare(
     """Compare studies on the validation rows that they share, and show what differs between them."""
     with run_command(as_json) as print_result:
         import sealtune.study
-        from sealtune.cli.comparing import build_comparison_view
+        from sealtune.cli.views import build_comparison_view
 
         print_result(*build_comparison_view(sealtune.study.compare_studies(studies)))
 

@@ -45,7 +45,7 @@ def _print_failure_as_json() -> Iterator[None]:
     except typer.Exit:
         raise
     except BaseException as error:
-        from sealtune.tracking.uri import redact_secrets
+        from sealtune.tracking.store import redact_secrets
 
         # Typer's usage errors have no public base class in all supported versions.
         message = error.format_message() if hasattr(error, "format_message") else f"{type(error).__name__}: {error}"

@@ -6,9 +6,8 @@ from contextlib import suppress
 
 from sealtune.cli.running import PrintResult
 from sealtune.storage.workspace import Workspace, to_sqlite_uri
-from sealtune.tracking.leaderboard import build_runs_table_url
-from sealtune.tracking.ui import run_local_server, wait_until_ready
-from sealtune.tracking.uri import get_external_uri
+from sealtune.tracking.store import get_external_uri
+from sealtune.tracking.ui import build_runs_table_url, run_local_server, wait_until_ready
 from sealtune.tuning.progress import Reporter
 
 

@@ -1,26 +1,49 @@
 """Formats each command's result as JSON values and for the terminal."""
 
 import shlex
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from rich import box
+from rich.table import Table
+from rich.text import Text
 
-from sealtune.candidates.from_trial import load_candidate, sort_trials
-from sealtune.candidates.thresholds import Costs
+from sealtune.candidates.candidate import Costs, load_candidate, sort_trials
 from sealtune.cli.flags import replace_keywords
-from sealtune.cli.tables import View, build_table, format_with_interval
 from sealtune.guard.status import get_test_status
 from sealtune.review.description import get_column_roles
 from sealtune.review.summary import LeaderboardEntry, Summary, describe_status, format_value
 from sealtune.storage.claims import Claim
 from sealtune.study import Study
+from sealtune.tuning.progress import escape_control_characters
 from sealtune_objectives.scoring.metrics import compute_class_f1
 from sealtune_objectives.scoring.predictions import Metrics
 
 if TYPE_CHECKING:
     from sealtune.guard.sealing import Preview
     from sealtune.registry.promotion import Promotion
+    from sealtune.review.comparison import Comparison
+
+View = tuple[dict[str, Any], list[Any]]
+"""A command's result, both as JSON values and as lines and tables."""
+_MAX_ROWS_PER_TOPIC = 20
+_MAX_VALUE_LENGTH = 40
+
+
+def build_table(headings: list[str], rows: Iterable[Iterable[Any]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(Text(escape_control_characters(heading)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(escape_control_characters(str(cell))) for cell in row))
+    return table
+
+
+def format_with_interval(f1: float, interval: Iterable[float]) -> str:
+    low, high = interval
+    return f"{f1:.3f} ({low:.3f}-{high:.3f})"
 
 
 def build_tune_view(outcome: "Study | Preview") -> View:
@@ -186,3 +209,41 @@ def build_deletion_view(name: str, kept_uris: list[str]) -> View:
 def _format_f1_with_positives(metrics: Metrics) -> str:
     averaging = metrics.f1_name.removesuffix("F1")
     return f"{averaging}{format_with_interval(metrics.f1, metrics.f1_interval)}, {metrics.positives:,} pos."
+
+
+def build_comparison_view(comparison: "Comparison") -> View:
+    measure = comparison.measure
+    rows = []
+    for entry in comparison.entries:
+        candidate = entry.candidate
+        score = f"{entry.score:,.{measure.decimals}f}"
+        is_best = entry.study_name == comparison.best
+        difference = "best" if is_best else entry.difference.describe(measure.decimals)
+        rows.append([entry.study_name, score, difference, candidate.describe_operating_point()])
+    parts: list[Any] = [
+        f"On {comparison.rows:,} shared validation rows ({comparison.positives:,} positives):",
+        build_table(["study", measure.name, "against the best (95%)", "operating point"], rows),
+    ]
+    if not comparison.has_common_rule:
+        parts.append("Their rules differ, so each is compared at the threshold of its best F1.")
+    ties = f"within noise of {', '.join(map(repr, comparison.ties))}" if comparison.ties else "by more than noise"
+    parts.append(f"The best is {comparison.best!r}, {ties}.")
+    parts.append(
+        _build_differences_table(comparison) if comparison.differences else "Their configurations are identical."
+    )
+    return comparison.as_dict(), parts
+
+
+def _build_differences_table(comparison: "Comparison") -> Any:
+    names = [entry.study_name for entry in comparison.entries]
+    rows = []
+    for topic, differences in comparison.differences.items():
+        for name, values in list(differences.items())[:_MAX_ROWS_PER_TOPIC]:
+            rows.append([topic, name, *(_truncate_value(values[study] or "-") for study in names)])
+        if len(differences) > _MAX_ROWS_PER_TOPIC:
+            rows.append([topic, f"and {len(differences) - _MAX_ROWS_PER_TOPIC} more, which --json lists"])
+    return build_table(["what differs", "", *names], rows)
+
+
+def _truncate_value(value: str) -> str:
+    return value if len(value) <= _MAX_VALUE_LENGTH else f"{value[: _MAX_VALUE_LENGTH - 1]}…"

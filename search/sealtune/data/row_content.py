@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from sealtune.data.limits import LIMITS
-from sealtune.data.moments import compute_cosine_moments
 from sealtune.data.table import Origin
 from sealtune_objectives.datasets.loaders import map_in_loaders
 from sealtune_objectives.datasets.stored_rows import list_items
@@ -30,6 +29,8 @@ _MAX_CELLS = 50_000_000
 _SAMPLED_ELEMENTS = 32
 _RESERVED_COLUMNS = 100  # for the label and metadata columns
 _LEADING_ELEMENTS = 64
+_FREQUENCY_COUNT = 7
+_MIN_ROW_ELEMENTS = 64
 
 
 class Content(NamedTuple):
@@ -116,3 +117,20 @@ def _flatten_parts(parts: NamedArrays) -> Array:
     arrays = [array.reshape(len(array), -1) for array in parts.values()]
     flat = np.hstack(arrays) if len(arrays) > 1 else np.ascontiguousarray(arrays[0])
     return flat.astype(np.float32) if flat.dtype == np.float16 else flat
+
+
+def compute_cosine_moments(parts: NamedArrays) -> pd.DataFrame:
+    """Return the lowest cosine coefficients of each row's mean profile along each axis, as `[row, coefficient]`.
+
+    Resizing an image or resampling a signal hardly changes them. Short axes, such as channels, are only averaged.
+    """
+    moments = {}
+    for part_index, array in enumerate(parts.values()):
+        axes = range(1, array.ndim) if array[0].size >= _MIN_ROW_ELEMENTS else range(0)
+        for axis_index, axis in enumerate(axis for axis in axes if array.shape[axis] > _FREQUENCY_COUNT):
+            angles = np.pi * (np.arange(array.shape[axis]) + 0.5) / array.shape[axis]
+            with np.errstate(invalid="ignore", over="ignore"):
+                profiles = array.mean(axis=tuple(other for other in axes if other != axis), dtype=np.float32)
+                for frequency in range(_FREQUENCY_COUNT):
+                    moments[f"moment {part_index}.{axis_index}.{frequency}"] = profiles @ np.cos(frequency * angles)
+    return pd.DataFrame(moments, dtype=np.float32)

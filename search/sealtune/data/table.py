@@ -7,10 +7,16 @@ from enum import IntEnum
 import numpy as np
 import pandas as pd
 
-from sealtune.data.columns import concat_and_cast_column, find_fragile_levels, get_unusable_reason, prefix_input_errors
+from sealtune.data.columns import (
+    concat_and_cast_column,
+    find_fragile_levels,
+    get_column_kind,
+    get_unusable_reason,
+    infer_locales,
+    prefix_input_errors,
+)
 from sealtune.data.files import Source, open_table
 from sealtune.data.header import find_column, format_list, rename_to_match
-from sealtune.data.kinds import get_column_kind, infer_locales
 from sealtune.data.labels import encode_labels, find_classes
 from sealtune.errors import InputError
 from sealtune.settings import LocaleOptions, Settings

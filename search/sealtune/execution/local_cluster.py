@@ -9,7 +9,7 @@ from typing import Any
 import joblib
 
 from sealtune.errors import InputError
-from sealtune.execution.cluster import WorkerHandle
+from sealtune.execution.cluster import Cluster, WorkerHandle
 from sealtune.execution.process import WorkerProcess
 from sealtune_objectives.channel import ReportListener
 from sealtune_objectives.learner import TrainerFactory
@@ -140,3 +140,13 @@ class _DeferredFuture(Future[Any]):
         if not self.done():
             self.set_result(self._function())
         return super().result()
+
+
+def open_cluster(device: str, worker_count: int | None, ray_address: str | None, has_user_network: bool) -> Cluster:
+    if ray_address is None:
+        return LocalCluster(device, worker_count, has_user_network)
+    try:
+        from sealtune.execution.ray_cluster import RayCluster
+    except ModuleNotFoundError:
+        raise InputError("`ray` requires the Ray package. Install sealtune with its ray extra.") from None
+    return RayCluster(ray_address, device, worker_count)

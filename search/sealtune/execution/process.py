@@ -4,6 +4,7 @@ A process pool does not fit: the standard library's pools re-import the user's s
 memory grows, which would discard the networks that it is training.
 """
 
+import io
 import os
 import pickle
 import subprocess
@@ -12,14 +13,18 @@ import threading
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
+import cloudpickle
+
 from sealtune.execution.cluster import WorkerFailedError, WorkerLostError
-from sealtune.execution.pickling import serialize_request
 from sealtune_objectives.channel import ReportListener
+from sealtune_objectives.serialization.user_code import find_mapped_base, is_importable
 from sealtune_objectives.user_errors import WorkerTraceback
-from sealtune_objectives.worker import WORKER_ENVIRONMENT
+from sealtune_objectives.worker import WORKER_ENVIRONMENT, reopen_memmap
 
 
 class WorkerProcess:
@@ -100,3 +105,27 @@ def _recreate_exception(message: str, traceback_text: str, user_error: bytes | N
             error = pickle.loads(user_error)()
     error.__cause__ = WorkerTraceback(f"\n{traceback_text}")
     return error
+
+
+def serialize_request(value: Any) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream).dump(value)
+    return stream.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType):
+            _pickle_by_value_if_unimportable(value.__module__)
+        if (base := find_mapped_base(value)) is None:
+            return super().reducer_override(value)
+        start = base.offset + value.ctypes.data - base.ctypes.data
+        return reopen_memmap, (base.filename, start, value.shape, value.dtype, value.strides)
+
+
+@cache
+def _pickle_by_value_if_unimportable(name: str) -> None:
+    """Pickle module `name` by value if it was loaded from a path, as by a test runner, and cannot be imported."""
+    module = sys.modules.get(name)
+    if getattr(module, "__file__", None) and name != "__main__" and not is_importable(name):
+        cloudpickle.register_pickle_by_value(module)

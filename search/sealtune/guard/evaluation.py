@@ -13,13 +13,13 @@ from mlflow.exceptions import MlflowException
 
 from sealtune.data.table import Origin
 from sealtune.errors import RefusedError, TrackingError
-from sealtune.guard.allocation import NEGLIGIBLE_FRACTION, describe_retest_options
 from sealtune.guard.fingerprint import TableFingerprint
 from sealtune.guard.history import History, build_splitter, load_history
 from sealtune.guard.ledger import Ledger
 from sealtune.guard.records import Partition, is_sealed
 from sealtune.guard.scoring import run_preflight_check, score_rows
-from sealtune.guard.sealed_table import SealedTable
+from sealtune.guard.sealed_rows import SealedTable
+from sealtune.guard.sealing import NEGLIGIBLE_FRACTION, describe_retest_options
 from sealtune.guard.shared_claims import SharedClaims
 from sealtune.guard.status import load_own_claim, load_split_record
 from sealtune.storage.claims import Claim

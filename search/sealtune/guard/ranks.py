@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import scipy  # it imports a submodule on first use, and most commands need none
 
-from sealtune.data.kinds import get_column_kind
+from sealtune.data.columns import get_column_kind
 from sealtune.guard.fingerprint import TableFingerprint
 from sealtune.guard.records import RankedColumn, Ranks, RanksHeader
 from sealtune.splits.hashing import canonicalize_text

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sealtune.errors import InputError
-from sealtune.guard.sealed_tensors import load_sealed_model_input
+from sealtune.guard.sealed_rows import load_sealed_model_input
 from sealtune.settings import Settings
 from sealtune.storage.claims import TestResult
 from sealtune.storage.functions import FunctionRegistry

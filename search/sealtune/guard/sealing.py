@@ -1,4 +1,7 @@
-"""Seal a table for a new study, or preview that in a dry run. The caller receives only development rows."""
+"""Assign a table's rows to partitions consistently with the ledger, and seal or preview that split.
+
+The caller receives only development rows.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,20 +12,221 @@ from typing import Any
 import numpy as np
 
 from sealtune.data.arrays import TensorTable
+from sealtune.data.labels import describe_counts
 from sealtune.data.roles import get_declared_role
-from sealtune.data.table import Table
-from sealtune.guard.allocation import SealResult, allocate_partitions
+from sealtune.data.table import Origin, Table
+from sealtune.errors import InputError, RefusedError
 from sealtune.guard.fingerprint import TableFingerprint
-from sealtune.guard.history import build_index_entry, load_history
+from sealtune.guard.history import History, build_index_entry, load_history
 from sealtune.guard.ledger import Ledger
 from sealtune.guard.ranks import compute_ranks
 from sealtune.guard.records import Partition, SplitRecord, is_sealed
-from sealtune.guard.sealed_table import SealedTable
-from sealtune.guard.sealed_tensors import store_sealed_tensors
+from sealtune.guard.sealed_rows import SealedTable, store_sealed_tensors
 from sealtune.settings import Settings
-from sealtune.splits.development import DevelopmentSplit, describe_columns
-from sealtune.splits.options import SplitOptions
-from sealtune.splits.splitter import Splitter
+from sealtune.splits.development import DevelopmentSplit, build_development_split, describe_columns
+from sealtune.splits.partitions import select_latest_rows
+from sealtune.splits.splitter import SplitOptions, Splitter
+from sealtune.storage.claims import Claim
+from sealtune_objectives.inference.network import Array
+from sealtune_objectives.inference.schema import Label
+from sealtune_objectives.scoring.metrics import count_positives
+from sealtune_objectives.scoring.uncertainty import estimate_half_width
+
+NEGLIGIBLE_FRACTION = 0.02
+"""An overlap of at most this fraction of a test's rows is tolerated."""
+_MIN_DEVELOPMENT_ROWS_PER_CLASS = 5
+_MIN_TEST_ROWS_PER_CLASS = 2
+_MAX_CLASSES_LISTED = 5
+_MIN_RELIABLE_POSITIVES = 30
+_TYPICAL_F1 = 0.7
+_RETEST_EFFECTS = {
+    "fresh_test": "seals rows that no study has used",
+    "resplit": "seals former development rows and is labeled as a later look at used data",
+}
+_NEW_ROWS_REQUIRED = {
+    "stratified": "new rows",
+    "group": "rows of new groups, or a split by `time` instead of `group`",
+    "time": "later rows",
+    "test-data": "a `test_data` file of new rows",
+}
+
+
+@dataclass
+class SealResult:
+    """The information about a split that the guard exposes to a study."""
+
+    development: DevelopmentSplit
+    row_ids: Array
+    kind: str
+    test_counts: list[int]
+    later_look: bool
+    spent_by: Claim | None
+    """The earlier claim that spent this split's test, if any."""
+    split_name: str = ""
+    """The name of the split's record in the ledger, set when the `seal_table` block exits."""
+
+
+def allocate_partitions(splitter: Splitter, history: History) -> tuple[SealResult, Array, Array]:
+    """Return the split, each row's `Partition`, and the indices of the rows to score.
+
+    Testing those also spends the other sealed rows. Raise `InputError` or `RefusedError` if a partition is too small.
+    """
+    options = splitter.options
+    if splitter.kind == "test-data" and not options.resplit:
+        _check_not_swapped(splitter.table.origins == Origin.TEST_DATA, history)
+    if options.resplit or options.fresh_test:
+        retest_mode = "resplit" if options.resplit else "fresh_test"
+        partitions, spent_by = _assign_partitions(splitter, history, retest_mode), None
+    else:
+        partitions, spent_by = _assign_without_retest(splitter, history)
+    rows, test, notices = splitter.separate_rows(
+        np.flatnonzero(partitions == Partition.DEVELOPMENT), np.flatnonzero(is_sealed(partitions))
+    )
+    if not ((spent_by or _can_be_tested(splitter, test)) and _can_be_tuned(splitter, rows)):
+        raise _build_too_few_rows_error(splitter, history, partitions, rows, test)
+
+    development = build_development_split(splitter, rows)
+    development.notices += _describe_reassignments(partitions, splitter.kind, history) + notices
+    dates = [name for name, kind in development.features.items() if kind == "date"]
+    if splitter.kind == "stratified" and dates and not options.random_split:
+        hint = f"The split is random. If the model will predict later rows, set `time={dates[0]!r}`."
+        development.notices.append(hint)
+    test_counts = _count_classes(splitter, test).tolist()
+    positives = count_positives(splitter.table.labels[test], len(test_counts))
+    if spent_by:
+        development.warnings.append(describe_retest_options(splitter, history))
+    elif positives < _MIN_RELIABLE_POSITIVES:
+        unit = "positives" if len(test_counts) == 2 else "rows of its rarest class"
+        development.warnings.append(
+            f"The test holds only {positives} {unit}: at an F1 of {_TYPICAL_F1}, expect an interval of about "
+            f"±{estimate_half_width(positives, _TYPICAL_F1):.2f}."
+        )
+    row_ids, later_look = history.row_ids[development.positions], Partition.RESEALED in partitions
+    return SealResult(development, row_ids, splitter.kind, test_counts, later_look, spent_by), partitions, test
+
+
+def describe_retest_options(splitter: Splitter, history: History) -> str:
+    """Return advice on how to get another test of this table, naming only the settings that would succeed."""
+    usable_modes = []
+    for retest_mode in _RETEST_EFFECTS:
+        partitions = _assign_partitions(splitter, history, retest_mode)
+        can_be_tuned = _can_be_tuned(splitter, partitions == Partition.DEVELOPMENT)
+        if can_be_tuned and _can_be_tested(splitter, is_sealed(partitions)):
+            usable_modes.append(retest_mode)
+    choices = ", or with ".join(f"`{mode}=True`, which {_RETEST_EFFECTS[mode]}" for mode in usable_modes)
+    advice = f"For another test, tune under a new `name` with {choices}." if usable_modes else ""
+    if "fresh_test" in usable_modes:
+        return advice
+    return f"A clean test needs {_NEW_ROWS_REQUIRED[splitter.kind]}. {advice}".strip()
+
+
+def _check_not_swapped(in_test_file: Array, history: History) -> None:
+    was_development = history.partitions[in_test_file] == Partition.DEVELOPMENT
+    was_held_out = history.partitions[~in_test_file] >= Partition.SEALED
+    if was_development.mean() > 0.5 and was_held_out.mean() > 0.5:
+        raise RefusedError(
+            "The files seem swapped: an earlier study tuned on the rows of `test_data` and sealed the rows of the "
+            "main table. Swap them back, or set `resplit=True` for a test that is labeled as a later look at used "
+            "data.",
+            history.find_claim_covering(history.spent),
+        )
+
+
+def _assign_without_retest(splitter: Splitter, history: History) -> tuple[Array, Claim | None]:
+    """Return the partitions and the claim that spent their test, if any."""
+    partitions = _assign_partitions(splitter, history, retire_spent=False)
+    sealed = is_sealed(partitions)
+    if any(test.spends(sealed, NEGLIGIBLE_FRACTION) for test in history.tests):
+        return partitions, history.find_claim_covering(sealed)
+    if (history.spent & sealed).any():  # a negligible number of spent rows in an otherwise new table
+        partitions = _assign_partitions(splitter, history)
+    if history.tests and not _can_be_tested(splitter, is_sealed(partitions)):
+        # The table was tested before, and a later split moved its spent rows to development.
+        return partitions, history.find_claim_covering(history.spent)
+    return partitions, None
+
+
+def _assign_partitions(splitter: Splitter, history: History, retest_mode: str = "", retire_spent: bool = True) -> Array:
+    """Return the `Partition` of each row. With `retire_spent`, rows that were already scored are not sealed."""
+    previous, origins = history.partitions, splitter.table.origins
+    # Retired rows are never sealed. They go to development where the kind of split allows.
+    retired = (origins == Origin.VALIDATION_DATA) | (history.spent & retire_spent)
+    used = (previous == Partition.DEVELOPMENT) | (previous == Partition.EXCLUDED)
+    held_out = (previous >= Partition.SEALED) & ~retired
+    unsealable = retired if retest_mode == "resplit" else retired | (previous == Partition.DEVELOPMENT)
+    if splitter.kind == "test-data":
+        is_test = (origins == Origin.TEST_DATA) & ~retired
+    elif splitter.times is None:
+        is_test = splitter.clusters.select_test_rows(held_out, unsealable, bool(retest_mode), splitter.kind == "group")
+    elif Origin.VALIDATION_DATA in origins:
+        raise InputError("With `time` and `validation_data`, `test_data` is also required.")
+    else:  # the cutoff stays once its rows were scored, or if the table has no new row
+        keep_cutoff = not retest_mode and bool((held_out & history.spent).any() or Partition.NEW not in previous)
+        is_test = select_latest_rows(splitter.times, held_out, unsealable, retired, keep_cutoff)
+
+    partitions = np.where(is_test, Partition.SEALED, Partition.DEVELOPMENT).astype(np.uint8)
+    partitions[is_test & is_sealed(previous)] = previous[is_test & is_sealed(previous)]
+    partitions[is_test & used] = Partition.RESEALED if retest_mode == "resplit" else Partition.EXCLUDED
+    partitions[is_test & retired] = Partition.EXCLUDED
+    return partitions
+
+
+def _describe_reassignments(partitions: Array, kind: str, history: History) -> list[str]:
+    notices = []
+    was_sealed = is_sealed(history.partitions) & ~history.spent
+    if lost_count := int((was_sealed & ~is_sealed(partitions)).sum()):
+        kept_count = was_sealed.sum() - lost_count
+        notices.append(
+            f"This {kind} split keeps {kept_count:,} previously sealed rows; {lost_count:,} moved to development, so "
+            "an earlier study's test of them would be a later look at used data."
+        )
+    if excluded_count := int((partitions == Partition.EXCLUDED).sum()):
+        notices.append(
+            f"{excluded_count:,} rows in the test partition were used before, so they are neither trained on nor "
+            "scored."
+        )
+    return notices
+
+
+def _count_classes(splitter: Splitter, rows: Array) -> Array:
+    return np.bincount(splitter.table.labels[rows], minlength=len(splitter.table.classes))
+
+
+def _can_be_tuned(splitter: Splitter, development: Array) -> bool:
+    return bool(_count_classes(splitter, development).min() >= _MIN_DEVELOPMENT_ROWS_PER_CLASS)
+
+
+def _can_be_tested(splitter: Splitter, test: Array) -> bool:
+    return bool((_count_classes(splitter, test) >= _MIN_TEST_ROWS_PER_CLASS).sum() >= 2)
+
+
+def _build_too_few_rows_error(
+    splitter: Splitter, history: History, partitions: Array, development_rows: Array, test_rows: Array
+) -> Exception:
+    classes = splitter.table.classes
+    development, test = _count_classes(splitter, development_rows), _count_classes(splitter, test_rows)
+    counts = (
+        f"Development would hold {_describe_rarest_classes(development, classes)}; the test "
+        f"{_describe_rarest_classes(test, classes)}. Each class needs at least {_MIN_DEVELOPMENT_ROWS_PER_CLASS} "
+        f"development rows, and at least two classes need {_MIN_TEST_ROWS_PER_CLASS} test rows."
+    )
+    if (history.partitions != Partition.NEW).any() and _can_be_tuned(splitter, ~is_sealed(partitions)):
+        reason = f"Too few {'unspent' if splitter.options.resplit else 'unused'} rows remain to seal."
+        advice = describe_retest_options(splitter, history)
+        return RefusedError(f"{reason} {counts} {advice}", history.find_claim_covering(history.spent))
+    deficient_counts = test if _can_be_tuned(splitter, development_rows) else development
+    rarest = classes[np.lexsort((np.bincount(splitter.table.labels), deficient_counts))[0]]["text"]
+    remedy = "Add rows" if len(classes) == 2 else "Merge it with another class, remove its rows, or add rows"
+    scope = {"group": " in other groups", "time": " in both periods"}.get(splitter.kind, "")
+    return InputError(f"Class {rarest!r} is too rare for a {splitter.kind} split. {counts} {remedy}{scope}.")
+
+
+def _describe_rarest_classes(counts: Array, classes: list[Label]) -> str:
+    if len(classes) <= 2 * _MAX_CLASSES_LISTED:
+        return describe_counts(counts, classes)
+    rarest = np.argsort(counts, kind="stable")[:_MAX_CLASSES_LISTED]
+    listed = describe_counts(counts[rarest], [classes[index] for index in rarest])
+    return f"{listed} and {counts.sum() - counts[rarest].sum():,} of {len(classes) - len(rarest)} other classes"
 
 
 class SplitConflictError(Exception):

@@ -12,17 +12,16 @@ from typing import Any
 import numpy as np
 
 from sealtune.data.table import Table
-from sealtune.guard.allocation import SealResult
 from sealtune.guard.ledger import Ledger
 from sealtune.guard.scoring import check_custom_metrics
-from sealtune.guard.sealing import SplitConflictError, seal_table
+from sealtune.guard.sealing import SealResult, SplitConflictError, seal_table
 from sealtune.lifecycle.digests import Digests
 from sealtune.settings import Settings
 from sealtune.splits.development import DevelopmentSplit
 from sealtune.storage.development_rows import DevelopmentRows
 from sealtune.storage.manifest import Manifest
 from sealtune.storage.study_store import StudyStore
-from sealtune.tracking.uri import get_external_uri, redact_secrets
+from sealtune.tracking.store import get_external_uri, redact_secrets
 
 Prepare = Callable[[DevelopmentSplit], dict[str, Any]]
 """Prepares the learner, runs its preflight check, and returns the value of `Manifest.recipe`."""

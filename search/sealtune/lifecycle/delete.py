@@ -9,11 +9,9 @@ from sealtune.storage.study_store import StudyStore
 from sealtune.storage.workspace import Workspace
 from sealtune.tracking.internals import delete_artifacts
 from sealtune.tracking.models import find_registered_versions
-from sealtune.tracking.overview import DELETED_TAG, update_overview
-from sealtune.tracking.runs import KIND_TAG, STUDY_TAG, find_runs, open_tracking
-from sealtune.tracking.store import Tracking, fetch_all_pages
+from sealtune.tracking.runs import DELETED_TAG, KIND_TAG, STUDY_TAG, find_runs, open_tracking, update_overview
+from sealtune.tracking.store import Tracking, fetch_all_pages, get_external_uri
 from sealtune.tracking.trial_runs import NOTE_TAG
-from sealtune.tracking.uri import get_external_uri
 
 
 def open_for_deletion(workspace: Workspace, name: str) -> StudyStore:

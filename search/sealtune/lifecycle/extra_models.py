@@ -14,7 +14,7 @@ from sealtune.candidates.sources import TREES, Source, get_trial_params
 from sealtune.data.roles import find_text_columns
 from sealtune.errors import InputError, RefusedError, SealtuneError
 from sealtune.execution.cluster import Cluster, make_runner
-from sealtune.execution.factory import open_cluster
+from sealtune.execution.local_cluster import open_cluster
 from sealtune.guard.status import get_test_status
 from sealtune.lifecycle.inputs import start_loaders
 from sealtune.lifecycle.resume import load_checked_learner
@@ -24,7 +24,7 @@ from sealtune.storage import upgrades
 from sealtune.storage.extra_models import ExtraModelRecord, RefitRecord
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trial_file import TrialOutputs
-from sealtune.storage.trial_metrics import CODE_DIGEST_ATTR, TrialMetrics
+from sealtune.storage.trials import CODE_DIGEST_ATTR, TrialMetrics
 from sealtune.tuning.code_check import CodeChangedError, get_code_digest
 from sealtune.tuning.learners import (
     compute_refit_epoch_count,

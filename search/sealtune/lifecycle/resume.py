@@ -21,8 +21,8 @@ from sealtune.storage.manifest import Manifest
 from sealtune.storage.study_store import StudyStore
 from sealtune.tuning.code_check import check_code
 from sealtune.tuning.default_spaces import build_search_space
-from sealtune.tuning.function_space import FunctionSpace
 from sealtune.tuning.learners import make_learner, translate_learner_errors
+from sealtune.tuning.search_space import FunctionSpace
 from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.learner import Learner, Preflight
 

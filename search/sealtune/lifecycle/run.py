@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sealtune.candidates.from_trial import load_candidate, sort_trials
+from sealtune.candidates.candidate import load_candidate, sort_trials
 from sealtune.candidates.sources import build_model
 from sealtune.data.table import Table
 from sealtune.errors import InputError, SealtuneError, TrackingError
@@ -39,11 +39,11 @@ from sealtune.settings import Settings
 from sealtune.splits.development import DevelopmentSplit
 from sealtune.storage import upgrades
 from sealtune.storage.study_store import StudyStore
-from sealtune.tracking.publisher import Publisher
-from sealtune.tracking.uri import get_external_uri, redact_secrets
+from sealtune.tracking.store import get_external_uri, redact_secrets
+from sealtune.tracking.trial_runs import Publisher
 from sealtune.tuning.baselines import BaselineThread
 from sealtune.tuning.code_check import get_code_digest, record_code
-from sealtune.tuning.options import build_search_options
+from sealtune.tuning.optimizer import build_search_options
 from sealtune.tuning.progress import Reporter
 from sealtune.tuning.search import run_search
 from sealtune_objectives.function.builtin import BUILTIN_FIT_FUNCTIONS
@@ -159,7 +159,7 @@ def _resume_study(
     return load_checked_learner(study, settings, rows, cluster, reporter.warn)
 
 
-def _handle_failed_check(study: StudyStore, publisher: Publisher, is_resumed: bool) -> None:
+def _handle_failed_check(study: StudyStore, publisher: "Publisher[StudyRuns]", is_resumed: bool) -> None:
     """Delete a new study whose first fold failed the preflight check, so that the corrected code can reuse its name."""
     from sealtune.lifecycle.delete import delete_study
 
@@ -187,7 +187,7 @@ def _open_runs(study: StudyStore) -> "StudyRuns":
     return open_runs(open_tracking(study), study)
 
 
-def _publish_result(study: StudyStore, publisher: Publisher, reporter: Reporter) -> None:
+def _publish_result(study: StudyStore, publisher: "Publisher[StudyRuns]", reporter: Reporter) -> None:
     runs = publisher.close()
     if runs is None:
         cause = redact_secrets(get_first_line(publisher.error or "it does not respond"))[:200]

@@ -14,13 +14,12 @@ from sealtune.execution.local_cluster import LocalCluster
 from sealtune.lifecycle.inputs import prepare_learner
 from sealtune.settings import Settings
 from sealtune.splits.development import split_without_test
-from sealtune.splits.options import SplitOptions
+from sealtune.splits.splitter import SplitOptions
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.search_state import SearchState
 from sealtune.tuning.dispatcher import Dispatcher
-from sealtune.tuning.options import build_search_options
-from sealtune.tuning.scheduler import Scheduler
-from sealtune.tuning.trial import ScheduledTrial
+from sealtune.tuning.optimizer import build_search_options
+from sealtune.tuning.scheduler import ScheduledTrial, Scheduler
 from sealtune_objectives.inference.model import DecisionRule, Model, Schema
 from sealtune_objectives.inference.predictor import Predictor
 from sealtune_objectives.learner import FoldModel

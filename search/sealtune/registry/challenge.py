@@ -10,14 +10,12 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from sealtune.candidates.candidate import Candidate
-from sealtune.candidates.from_trial import sort_trials
+from sealtune.candidates.candidate import Candidate, sort_trials
 from sealtune.guard.history import match_by_row_id, trace_development_rows
 from sealtune.guard.ledger import Ledger
 from sealtune.guard.records import Partition, SplitRecord
 from sealtune.guard.status import load_split_record
-from sealtune.review.comparison import MIN_POSITIVES, find_row_indices, has_same_classes
-from sealtune.review.measures import Measure, get_measure
+from sealtune.review.comparison import MIN_POSITIVES, Measure, find_row_indices, get_measure, has_same_classes
 from sealtune.splits.splitter import convert_to_times
 from sealtune.storage.selection import Rule, format_select_command
 from sealtune.storage.study_store import StudyStore
@@ -223,11 +221,11 @@ def decide_promotion(
         f"{measure.compute_score(champion):,.{decimals}f} for version {version} "
         f"({difference.describe(decimals)}), on {rows}"
     )
-    if difference.is_noise and newer_data:
+    if difference.is_within_margin and newer_data:
         return PromotionDecision(True, f"It is no worse than the champion, and {newer_data}: {scores}.")
-    if not difference.is_noise and measure.sign * difference.value > 0:
+    if not difference.is_within_margin and measure.sign * difference.value > 0:
         return PromotionDecision(True, f"It is better than the champion: {scores}.")
-    recency = " A tie is promoted only with a material amount of newer data." if difference.is_noise else ""
+    recency = " A tie is promoted only with a material amount of newer data." if difference.is_within_margin else ""
     return PromotionDecision(False, f"It is no better than the champion: {scores}.{recency}")
 
 

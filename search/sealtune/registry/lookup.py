@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sealtune.candidates.from_trial import load_candidate
+from sealtune.candidates.candidate import load_candidate
 from sealtune.candidates.originals import load_user_models
 from sealtune.candidates.parallel_prediction import get_parallel_predict
 from sealtune.candidates.reproduction import get_verified_model

@@ -1,4 +1,4 @@
-"""Computes the statistics that the report shows, and defines the colors of its charts and their legends."""
+"""Computes what the report and `Study` show of a candidate: statistics, importances and validation predictions."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,23 @@ import pandas as pd
 from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from sealtune.candidates.candidate import Candidate
-from sealtune.candidates.thresholds import compute_cut_thresholds, round_threshold
+from sealtune.candidates.candidate import Candidate, compute_cut_thresholds, round_threshold
+from sealtune.errors import InputError, SealtuneError
 from sealtune.storage.selection import Rule, format_select_command
-from sealtune.storage.trial_metrics import TrialMetrics
+from sealtune.storage.study_store import StudyStore
+from sealtune.storage.trials import TrialMetrics
+from sealtune.tracking.prediction_code import load_predictor
 from sealtune_objectives.inference.network import Array, predict_classes, softmax
+from sealtune_objectives.inference.predictor import Predictor, build_prediction_frame
 from sealtune_objectives.scoring.decision import offsets_to_threshold, threshold_to_offsets
-from sealtune_objectives.scoring.metrics import Ranking, confusion_matrix, f1_score, precision_score, recall_score
+from sealtune_objectives.scoring.metrics import (
+    Ranking,
+    confusion_matrix,
+    f1_score,
+    make_weighted_ranker,
+    precision_score,
+    recall_score,
+)
 from sealtune_objectives.scoring.predictions import Predictions
 from sealtune_objectives.scoring.uncertainty import compute_f1_interval
 
@@ -183,3 +193,104 @@ def _compute_adjusted_r_squared(scores: Array, bins: Array) -> Array:
     explained = (np.square(centered @ np.eye(len(counts))[bins]) / counts).sum(axis=1)
     unexplained_fraction = 1 - explained / np.square(centered).sum(axis=1)
     return np.asarray(1 - unexplained_fraction * (len(bins) - 1) / (len(bins) - len(counts)))
+
+
+_MAX_ROWS = 3000
+_MAX_CELLS_PER_BATCH = 2_000_000
+
+
+def compute_column_importances(study: StudyStore, candidate: Candidate) -> pd.Series:
+    """Return the decrease in average precision when each column is permuted, in descending order.
+
+    Each row is scored by the fold model that did not train on it. Average precision needs no threshold and has much
+    lower variance than F1.
+    """
+    columns = list(study.manifest.features)
+    if not columns:
+        raise InputError(f"Column importances require tabular input, and study {study.name!r} has none.")
+    rng = np.random.default_rng(0)
+    rows = study.rows
+    sample, weights = _sample_rows(candidate.predictions.labels, rng)
+    frame = study.load_development_frame(columns)
+    fold_indices = rows.validation_folds[sample]
+
+    permuted_logits = np.empty((len(columns), len(sample), candidate.predictions.n_classes), np.float32)
+    for fold_index in np.unique(fold_indices):
+        in_fold = fold_indices == fold_index
+        original_rows = frame.iloc[rows.validation_indices[sample[in_fold]]]
+        replacement_rows = frame.iloc[rng.choice(rows.folds[fold_index].validation, len(original_rows))]
+        permuted_logits[:, in_fold] = _predict_permuted_logits(
+            load_predictor(candidate.fold_model.select_fold(fold_index)), original_rows, replacement_rows
+        )
+
+    labels = candidate.predictions.labels[sample]
+    score = _compute_average_precision(candidate.predictions.logits[sample], labels, weights)
+    decreases = [score - _compute_average_precision(logits, labels, weights) for logits in permuted_logits]
+    return pd.Series(decreases, index=columns, name="importance").sort_values(ascending=False, kind="stable")
+
+
+def _sample_rows(labels: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Return up to `_MAX_ROWS` row indices and their sample weights. Rare classes are included completely."""
+    counts = np.bincount(labels)
+    sizes = np.zeros_like(counts)
+    for position, label in enumerate(np.argsort(counts)):
+        quota = (_MAX_ROWS - sizes.sum()) // (len(counts) - position)
+        sizes[label] = min(counts[label], quota)
+    class_samples = [
+        rng.choice(np.flatnonzero(labels == label), size, replace=False) for label, size in enumerate(sizes)
+    ]
+    sample = np.concatenate(class_samples)
+    return sample, counts[labels[sample]] / sizes[labels[sample]]
+
+
+def _predict_permuted_logits(
+    predictor: Predictor, original_rows: pd.DataFrame, replacement_rows: pd.DataFrame
+) -> Array:
+    """Return logits of shape `[column, row, class]`, with one column at a time taken from `replacement_rows`.
+
+    The modified copies are predicted in batches, because each call has a fixed cost.
+    """
+    n_rows, n_columns = original_rows.shape
+    all_rows = pd.concat([original_rows, replacement_rows], ignore_index=True)
+    columns_per_batch = max(_MAX_CELLS_PER_BATCH // original_rows.size, 1)
+    batches = []
+    for start in range(0, n_columns, columns_per_batch):
+        names = original_rows.columns[start : start + columns_per_batch]
+        row_indices = np.tile(np.arange(n_rows), len(names))
+        copies = all_rows.iloc[row_indices].reset_index(drop=True)
+        copy_indices = np.arange(len(copies)) // n_rows
+        for copy_index, name in enumerate(names):
+            copies[name] = all_rows[name].array.take(row_indices + n_rows * (copy_indices == copy_index))
+        try:
+            batches.append(predictor.predict_logits(copies))
+        except Exception as error:  # a user's model can raise any exception
+            raise SealtuneError(f"The model failed on rows with a permuted column: {error}") from error
+    return np.concatenate(batches).reshape(n_columns, n_rows, -1)
+
+
+def _compute_average_precision(logits: Array, labels: Array, weights: Array) -> float:
+    probabilities = softmax(logits)
+    scored_classes = [1] if logits.shape[1] == 2 else np.unique(labels)
+    rankings = [make_weighted_ranker(probabilities[:, label], labels == label)(weights) for label in scored_classes]
+    return float(np.mean([ranking.average_precision for ranking in rankings]))
+
+
+def build_validation_frame(study: StudyStore, candidate: Candidate) -> pd.DataFrame:
+    settings = study.manifest.settings
+    classes = study.manifest.classes
+    predictions, validation_indices = candidate.predictions, study.rows.validation_indices
+    rows = build_prediction_frame(predictions.logits, candidate.decision_rule, classes).assign(
+        fold=study.rows.validation_folds
+    )
+
+    labels = pd.Series([label["value"] for label in classes]).array.take(predictions.labels)
+    rows.insert(0, "actual" if settings.target in rows else settings.target, labels)
+    if settings.id:
+        ids = study.load_development_frame([settings.id])[settings.id].array.take(validation_indices)
+        rows.insert(0, settings.id, ids, allow_duplicates=True)
+
+    row_labels = study.load_row_labels()
+    index = (
+        pd.Index(validation_indices, name="development_row") if row_labels is None else row_labels[validation_indices]
+    )
+    return rows.set_axis(index).iloc[np.argsort(study.rows.positions[validation_indices])]

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from mlflow.entities import LoggedModel
 
-from sealtune.candidates.candidate import Candidate
-from sealtune.candidates.from_trial import sort_trials
+from sealtune.candidates.candidate import Candidate, sort_trials
 from sealtune.candidates.reproduction import check_reproduction, get_verified_model
 from sealtune.errors import RefusedError, SealtuneError, StudyBusyError
 from sealtune.guard.status import TestStatus, get_test_status
@@ -20,7 +19,7 @@ from sealtune.review.summary import Summary, describe_split
 from sealtune.storage.claims import Claim
 from sealtune.storage.io import translate_storage_errors
 from sealtune.storage.study_store import StudyStore
-from sealtune.storage.trial_metrics import TrialMetrics
+from sealtune.storage.trials import TrialMetrics
 from sealtune.storage.workspace import Workspace
 from sealtune.tracking.models import (
     DIGEST_TAG,

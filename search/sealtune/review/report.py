@@ -18,16 +18,16 @@ from sealtune.review.analysis import (
     ORANGE,
     Calibration,
     compute_class_scores,
+    compute_column_importances,
     compute_operating_points,
     compute_param_importances,
     get_comparable_scores,
 )
 from sealtune.review.description import get_column_roles
-from sealtune.review.importances import compute_column_importances
 from sealtune.review.summary import Summary, format_value
 from sealtune.storage.cache import load_or_compute
 from sealtune.storage.study_store import StudyStore
-from sealtune.storage.trial_metrics import TrialMetrics
+from sealtune.storage.trials import TrialMetrics
 from sealtune_objectives.inference.network import Array, softmax
 from sealtune_objectives.learner import Curves
 from sealtune_objectives.scoring.metrics import Ranking, compute_class_f1

@@ -9,11 +9,10 @@ from typing import Any
 
 from optuna.trial import FrozenTrial
 
-from sealtune.candidates.from_trial import SPLIT_TEST_HINT, load_candidate, sort_trials
+from sealtune.candidates.candidate import SPLIT_TEST_HINT, Costs, load_candidate, sort_trials
 from sealtune.candidates.sources import load_refit_record
-from sealtune.candidates.thresholds import Costs
 from sealtune.guard.status import TestStatus, get_test_status
-from sealtune.review.outlook import (
+from sealtune.review.search_diagnostics import (
     EnsembleComparison,
     SearchTrend,
     compare_with_baselines,
@@ -22,8 +21,7 @@ from sealtune.review.outlook import (
 )
 from sealtune.storage.claims import RETEST_HINT
 from sealtune.storage.study_store import StudyStore
-from sealtune.storage.trial_metrics import TrialMetrics
-from sealtune.storage.trials import is_default_trial, is_feasible
+from sealtune.storage.trials import TrialMetrics, is_default_trial, is_feasible
 from sealtune_objectives.scoring.formatting import format_number
 from sealtune_objectives.scoring.metrics import compute_trivial_f1
 from sealtune_objectives.scoring.predictions import Metrics
@@ -253,7 +251,7 @@ class Summary:
         return compute_gain(self._trial_predictions, load_trial_predictions(self.study, trial), best_of)
 
     def _is_tied(self, trial: FrozenTrial) -> bool:
-        return trial.number != self.candidate.trial.number and self._compute_gain_over(trial).is_noise
+        return trial.number != self.candidate.trial.number and self._compute_gain_over(trial).is_within_margin
 
 
 def describe_status(status: TestStatus, test_rows: int, later_look: bool) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from sealtune.data.kinds import get_column_kind
+from sealtune.data.columns import get_column_kind
 from sealtune.data.roles import RoleOptions, has_id_name
 from sealtune.errors import InputError
 from sealtune.splits.hashing import hash_values, number_occurrences

@@ -9,9 +9,8 @@ from sealtune.data.roles import choose_features, find_target_leaks
 from sealtune.data.table import Origin, Table
 from sealtune.errors import InputError
 from sealtune.splits.hashing import hash_with_labels
-from sealtune.splits.options import SplitOptions
 from sealtune.splits.partitions import build_forward_folds, build_stratified_folds
-from sealtune.splits.splitter import RowDependencies, Splitter
+from sealtune.splits.splitter import RowDependencies, SplitOptions, Splitter
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.schema import ColumnKind
 from sealtune_objectives.problem import Fold

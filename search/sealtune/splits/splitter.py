@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from sealtune.data.kinds import get_column_kind
-from sealtune.data.roles import choose_features, find_content_columns
+from sealtune.data.columns import get_column_kind
+from sealtune.data.roles import RoleOptions, choose_features, find_content_columns
 from sealtune.data.table import Origin, Table
 from sealtune.errors import InputError
 from sealtune.splits.dependence import DependenceCheck, limit_columns
@@ -18,7 +18,6 @@ from sealtune.splits.hashing import (
     mix_bits,
     renumber_by_frequency,
 )
-from sealtune.splits.options import SplitOptions
 from sealtune.splits.partitions import StratifiedClusters, assign_time_blocks
 from sealtune_objectives.inference.cells import convert_to_floats
 from sealtune_objectives.inference.network import Array
@@ -32,6 +31,20 @@ _SCORED_GROUP_FRACTION = 1 / 3
 _MAX_FILE_OVERLAP = 0.2
 _MAX_EXCLUDED_COPY_FRACTION = 0.5
 _TIME_CLUSTERS = 20
+
+
+class SplitOptions(RoleOptions):
+    target: str
+    stratify: str | None = None
+    gap: float | str = 0.0
+    """The gap as the user wrote it: a number, or a duration such as "7d"."""
+    gap_length: float = 0.0
+    """The gap in the unit of the time column, which is seconds for dates."""
+    random_split: bool = False
+    fresh_test: bool = False
+    resplit: bool = False
+    folds: int | None = None
+    seed: int = 0
 
 
 class Duplicates:

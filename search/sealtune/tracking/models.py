@@ -23,7 +23,7 @@ from sealtune.tracking.trial_runs import format_params, to_milliseconds
 from sealtune_objectives.inference.model import CODE_DIRECTORY, Model
 from sealtune_objectives.inference.predictor import read_files
 
-DIGEST_TAG, TEST_TAG = "sealtune.model_digest", "sealtune.test"
+DIGEST_TAG = "sealtune.model_digest"
 PREDICTOR_DIRECTORY = Path("artifacts", "predictor")
 _PARSES_INPUT = "sealtune_parses_input"  # as in `model_entry.py`, which cannot be imported without side effects
 

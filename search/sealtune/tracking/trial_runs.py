@@ -16,8 +16,7 @@ import numpy as np
 from optuna.trial import FrozenTrial, TrialState
 
 from sealtune.storage.library_scope import enter_library_scope
-from sealtune.storage.trial_metrics import TrialMetrics
-from sealtune.storage.trials import is_default_trial
+from sealtune.storage.trials import TrialMetrics, is_default_trial
 from sealtune.tracking.store import Tracking, redact_secrets
 from sealtune.tracking.ui import SHARED_METRIC
 from sealtune_objectives.learner import Curves, EpochReport

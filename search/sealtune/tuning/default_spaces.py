@@ -10,9 +10,8 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from sealtune.errors import InputError
 from sealtune.settings import SPACE_VERSION, Settings, suggest_close_match
 from sealtune.storage.functions import FunctionRegistry
-from sealtune.tuning.function_space import FunctionSpace
+from sealtune.tuning.search_space import FunctionSpace, SearchSpace
 from sealtune.tuning.search_space import HyperparameterSpec as Spec
-from sealtune.tuning.search_space import SearchSpace
 from sealtune_objectives.training.config import DecayForm, choose_batch_size
 
 _MIN_BATCH_NORM_SIZE = 16

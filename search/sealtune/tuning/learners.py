@@ -16,7 +16,7 @@ from sealtune.storage import upgrades
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.search_state import SearchState
 from sealtune.tuning.default_spaces import build_fit_space, build_search_space
-from sealtune.tuning.options import SearchOptions
+from sealtune.tuning.optimizer import SearchOptions
 from sealtune.tuning.scheduler import Scheduler
 from sealtune.tuning.search_space import SearchSpace
 from sealtune_objectives.atomic_write import write_atomic

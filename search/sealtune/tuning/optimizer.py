@@ -1,8 +1,9 @@
 """Resolves the settings of a search to Optuna's objects, and runs Optuna's ask and tell with them."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,8 @@ from sealtune.settings import SAMPLER_NAMES, Settings, suggest_close_match
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.library_scope import enter_library_scope
 from sealtune.storage.search_state import SearchState, restore_format_1_sampler
-from sealtune.storage.trial_metrics import CODE_DIGEST_ATTR
-from sealtune.storage.trials import IS_DEFAULT_KEY, PARAMS_KEY
+from sealtune.storage.trials import CODE_DIGEST_ATTR, IS_DEFAULT_KEY, PARAMS_KEY, is_feasible
 from sealtune.tuning.default_spaces import build_search_space
-from sealtune.tuning.pruning import FoldPruner
 from sealtune.tuning.sampling import (
     Coverage,
     FunctionSampler,
@@ -33,6 +32,36 @@ from sealtune.tuning.sampling import (
 )
 from sealtune.tuning.search_space import SearchSpace, check_grid
 from sealtune_objectives.problem import Problem
+
+_MIN_TRIALS = 4
+_KEPT_FRACTIONS = (0.2, 0.25, 0.5)  # after one fold, two folds, and three or more
+
+
+class FoldPruner(BasePruner):
+    """Keeps a trial while its F1, pooled over its completed folds, ranks near the top of all trials on those folds.
+
+    It never stops a trial within a fold, because strong regularization converges slowly.
+    A step is a number of folds. Only a higher score counts against a trial, because ties are common with few positives.
+    Trials that violate a constraint do not count, because they cannot be selected.
+    """
+
+    def prune(self, study: Study, trial: FrozenTrial) -> bool:
+        if not (fold_count := trial.last_step):
+            return False
+        scores = list(_iter_scores(study, fold_count))
+        rank = sum(score > trial.intermediate_values[fold_count] for score in scores)
+        kept_fraction = _KEPT_FRACTIONS[min(fold_count, len(_KEPT_FRACTIONS)) - 1]
+        return len(scores) >= _MIN_TRIALS and rank >= len(scores) * kept_fraction
+
+    def can_rank_first_folds(self, study: Study) -> bool:
+        first_scores = list(islice(_iter_scores(study, 1), _MIN_TRIALS))
+        return len(first_scores) == _MIN_TRIALS
+
+
+def _iter_scores(study: Study, step: int) -> Iterator[float]:
+    for trial in study.get_trials(deepcopy=False):
+        if step in trial.intermediate_values and is_feasible(trial):
+            yield trial.intermediate_values[step]
 
 
 @dataclass(frozen=True)

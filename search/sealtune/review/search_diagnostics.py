@@ -5,8 +5,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial
 
-from sealtune.candidates.candidate import Candidate
-from sealtune.candidates.from_trial import build_ensemble_selection, load_candidate, sort_trials
+from sealtune.candidates.candidate import Candidate, build_ensemble_selection, load_candidate, sort_trials
 from sealtune.storage.selection import Rule, format_select_command
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trial_file import TrialOutputs
@@ -60,9 +59,9 @@ class SearchTrend:
             return cls(False, f"More trials are unlikely to help: {halves[0]} did not beat {halves[1]}.")
         predictions = load_trial_predictions(study, best), load_trial_predictions(study, earlier[0])
         gain = compute_gain(*predictions, best_of=later_count)
-        verdict = "are unlikely" if gain.is_noise else "are likely"
+        verdict = "are unlikely" if gain.is_within_margin else "are likely"
         return cls(
-            not gain.is_noise,
+            not gain.is_within_margin,
             f"More trials {verdict} to help: {halves[0]} improved on {halves[1]} by {gain.describe()}.",
         )
 
@@ -97,7 +96,7 @@ class EnsembleComparison:
             f"{self.ensemble.describe_sources()}, against {trial.value:.3f} for trial {trial.number} alone: "
             f"{self.gain.describe()}."
         )
-        is_recommended = self.command and (self.gain.value >= 0 or self.gain.is_noise)
+        is_recommended = self.command and (self.gain.value >= 0 or self.gain.is_within_margin)
         return f"{sentence} To use the ensemble, run `{self.command}`." if is_recommended else sentence
 
     def as_dict(self) -> dict[str, Any]:
@@ -129,7 +128,7 @@ class Baseline:
     def describe(self) -> str:
         low, high = self.metrics.f1_interval
         relation = "beats" if self.difference.value > 0 else "loses to"
-        if self.difference.is_noise:
+        if self.difference.is_within_margin:
             relation = "is level with"
         return (
             f"It {relation} the baseline of {self.title}, {self.metrics.f1_name} {self.metrics.f1:.3f} "
