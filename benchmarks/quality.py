@@ -22,7 +22,7 @@ import sealtune
 from harness import create_sandbox, print_heading, print_row, run_parts
 from peers import fit_default_catboost, tune_lightgbm
 from sealtune.candidates.candidate import build_ensemble_selection, load_candidate
-from sealtune.lifecycle.extra_models import complete_candidate
+from sealtune.candidates.extra_models import complete_candidate
 from sealtune.storage.selection import Selection
 from sealtune.tuning.progress import Reporter
 from sealtune_objectives.inference.network import Array, predict_classes, softmax

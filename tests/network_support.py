@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sealtune.lifecycle.inputs import load_sources, prepare_learner
 from sealtune.settings import Settings
 from sealtune.splits.development import split_without_test
 from sealtune.splits.splitter import SplitOptions
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.workspace import Workspace
 from sealtune.tuning.default_spaces import build_search_space
+from sealtune.tuning.inputs import load_sources, prepare_learner
 from sealtune_objectives.learner import Job, run_in_process
 from sealtune_objectives.planning import ExecutionPlan
 

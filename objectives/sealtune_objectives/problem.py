@@ -9,8 +9,6 @@ from sealtune_objectives.inference.schema import TableSchema
 if TYPE_CHECKING:
     import pandas as pd
 
-    from sealtune_objectives.datasets.stored_rows import StoredRows
-
 TENSOR_DIRECTORY = "inputs"
 """The subdirectory of a learner's directory to which tensor rows are written before `prepare_inputs` is called."""
 
@@ -61,13 +59,3 @@ class TableInputs:
     """The category columns that a fit function receives as text."""
     row_labels: "pd.Index | None" = None
     """Each row's index label in the user's data, which a fit function receives as the index."""
-
-
-@dataclass(frozen=True)
-class ArrayInputs:
-    rows: "StoredRows"
-    is_standardized: bool
-    """Only a single array can be standardized: a Dataset or several arrays keep their values."""
-
-
-Inputs = TableInputs | ArrayInputs

@@ -16,10 +16,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from sealtune_objectives.channel import Channel, active_channel
-from sealtune_objectives.inference.network import Array
 from sealtune_objectives.learner import EpochReport, FoldResult, Job, Trainer, TrainerFactory
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 from sealtune_objectives.problem import LearnerError
@@ -108,11 +105,6 @@ def probe_gpu(device: str) -> DeviceInfo:
     error_message = f"only {free_bytes >> 20} MB of its memory are free" if free_bytes < _MIN_FREE_GPU_BYTES else None
     # Triton support is not probed: if it is missing, compilation fails and reports the reason.
     return DeviceInfo(device, has_bfloat16, can_compile=True, memory_bytes=free_bytes, error_message=error_message)
-
-
-def reopen_memmap(path: str, offset: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Array:
-    """Map the file of one of the driver's arrays, copy-on-write."""
-    return np.ndarray(shape, dtype, np.memmap(path, mode="c"), offset, strides)
 
 
 def serve_requests() -> None:

@@ -190,7 +190,7 @@ def tune(
     if settings.dry_run:
         from sealtune.guard.ledger import Ledger
         from sealtune.guard.sealing import preview_split
-        from sealtune.lifecycle.inputs import load_sources
+        from sealtune.tuning.inputs import load_sources
 
         return preview_split(*load_sources(request.sources, settings), Ledger())
     from sealtune.execution.local_cluster import open_cluster
@@ -321,11 +321,11 @@ def load_models(model: "str | Study") -> list[Any]:
     Args:
         model: A `Study`, a study's name, `models:/NAME@champion` or `models:/NAME/VERSION`.
     """
-    from sealtune.registry.lookup import load_registered_originals
+    from sealtune.registry.lookup import load_registered_pickled_models
     from sealtune.study import open_study
 
     if isinstance(model, str) and model.startswith("models:/"):
-        return load_registered_originals(Workspace(), model)
+        return load_registered_pickled_models(Workspace(), model)
     return open_study(model).load_models()
 
 

@@ -13,11 +13,11 @@ from sealtune.data.files import from_arrow, is_arrow_table
 from sealtune.data.header import format_list
 from sealtune.data.table import Origin, load_table
 from sealtune.errors import InputError
-from sealtune.lifecycle.unsealed import tune_unsealed
 from sealtune.settings import Settings, validate_settings
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.trials import TrialMetrics
 from sealtune.storage.workspace import Workspace
+from sealtune.tuning.unsealed import tune_unsealed
 from sealtune_objectives.inference.network import Array, softmax
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sealtune.candidates.external_model import ExternalModel, load_by_uri
-from sealtune.lifecycle.user_rows import UserFrames, UserTensors
+from sealtune.data.user_rows import UserFrames, UserTensors
 from sealtune.storage.claims import TestResult
 from sealtune.storage.io import translate_storage_errors
 from sealtune.storage.study_store import StudyStore

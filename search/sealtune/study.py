@@ -126,8 +126,8 @@ class Study:
             miss_cost: The cost of a false negative.
             allow_code_change: Train a refit although your code has changed since `tune`.
         """
+        from sealtune.candidates.extra_models import complete_candidate, get_refit_settings
         from sealtune.candidates.selection import select_candidate
-        from sealtune.lifecycle.extra_models import complete_candidate, get_refit_settings
         from sealtune.review.publishing import refresh_studies
 
         constraints = {"threshold": threshold, "min_precision": min_precision, "min_recall": min_recall}
@@ -219,7 +219,7 @@ class Study:
         The candidate's logits are the mean of theirs. In an ensemble they are in the order of `summary()["members"]`,
         whose `weight` is shared by that entry's folds. Each call returns new copies, and reads a pickle of the study.
         """
-        from sealtune.candidates.originals import load_user_models
+        from sealtune.tracking.pickled_models import load_user_models
 
         self.store.workspace.make_importable()
         return load_user_models(load_candidate(self.store).model, self.store.path)
@@ -230,7 +230,7 @@ class Study:
         Args:
             data: Rows in any form that `predict` accepts.
         """
-        from sealtune.candidates.originals import preprocess_rows
+        from sealtune.data.new_rows import preprocess_rows
 
         return preprocess_rows(load_candidate(self.store).model, data)
 
@@ -262,7 +262,7 @@ class Study:
 
     def _load_complete_candidate(self) -> Candidate:
         """Return the candidate, training its refit first if `tune` was interrupted. Requires the study's lock."""
-        from sealtune.lifecycle.extra_models import complete_candidate, get_refit_settings
+        from sealtune.candidates.extra_models import complete_candidate, get_refit_settings
 
         candidate = load_candidate(self.store)
         complete_candidate(self.store, candidate, Reporter(), get_refit_settings(self.store))

@@ -17,8 +17,8 @@ from sealtune.data import limits
 from sealtune.data.files import open_table
 from sealtune.data.roles import RoleOptions, choose_features, find_target_leaks, find_text_columns
 from sealtune.data.table import Origin, load_table
-from sealtune.lifecycle.digests import Digests
 from sealtune.settings import Settings
+from sealtune.splits.hashing import Digests
 from sealtune_objectives.inference.reading import read_rows
 from support import DATA, make_customer_frame, needs_real_data
 

@@ -11,13 +11,13 @@ from torch import nn
 
 from sealtune.data.table import Origin, load_table
 from sealtune.execution.process import serialize_request
-from sealtune.lifecycle.inputs import prepare_learner
 from sealtune.settings import Settings
 from sealtune.splits.development import split_without_test
 from sealtune.splits.splitter import SplitOptions
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.workspace import Workspace
 from sealtune.tuning.default_spaces import build_search_space
+from sealtune.tuning.inputs import prepare_learner
 from sealtune.tuning.learners import make_learner
 from sealtune_objectives.inference.model import DecisionRule, Model, Schema
 from sealtune_objectives.inference.predictor import Predictor

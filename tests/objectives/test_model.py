@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from sealtune_objectives.datasets.encoding import encode_table
-from sealtune_objectives.function.levels import fit_levels
+from sealtune_objectives.function.learner import fit_levels
 from sealtune_objectives.inference.encoding import encode_rows
 from sealtune_objectives.inference.model import DecisionRule, Member, Model, Parameters, Preprocessor, Schema
 from sealtune_objectives.inference.predictor import Predictor

@@ -22,9 +22,9 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 import sealtune
 from sealtune.data.arrays import DatasetSource
 from sealtune.data.collate import dump_collate_fn
-from sealtune.lifecycle.digests import Digests
-from sealtune.lifecycle.inputs import load_sources, start_loaders
 from sealtune.settings import Settings
+from sealtune.splits.hashing import Digests
+from sealtune.tuning.inputs import load_sources, start_loaders
 from sealtune_objectives.datasets import loaders
 from sealtune_objectives.datasets.stored_rows import StoredRows, list_items
 from sealtune_objectives.inference.collation import Collator, split_batch
@@ -32,8 +32,7 @@ from sealtune_objectives.inference.members import load_member
 from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.learner import Job
 from sealtune_objectives.module.batches import FoldBatches
-from sealtune_objectives.module.builder import Builder
-from sealtune_objectives.module.task import Task
+from sealtune_objectives.module.task import Builder, Task
 from sealtune_objectives.problem import Fold, Problem
 from sealtune_objectives.training.config import TrainingConfig
 

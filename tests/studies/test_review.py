@@ -162,7 +162,7 @@ def test_cached_charts_give_the_same_report_and_follow_the_threshold(study, monk
 def test_prediction_in_threads_equals_a_single_chunk_and_restores_the_blas_limit(study, monkeypatch):
     rows = pd.read_csv("churn.csv").set_axis(range(1000, 0, -1))
     expected = study.predict(rows)
-    monkeypatch.setattr("sealtune_objectives.inference.preprocessors._MAX_CELLS_PER_CHUNK", 500)
+    monkeypatch.setattr("sealtune_objectives.inference.predictor._MAX_CELLS_PER_CHUNK", 500)
     with threadpoolctl.threadpool_limits(2, "blas"):
         limits = threadpoolctl.threadpool_info()
         pd.testing.assert_frame_equal(study.predict(rows), expected, atol=1e-6)

@@ -10,9 +10,9 @@ from torch.utils.data import TensorDataset
 import sealtune
 from sealtune.data.arrays import load_arrays
 from sealtune.data.table import Origin
-from sealtune.lifecycle.digests import Digests
-from sealtune.lifecycle.inputs import load_sources
 from sealtune.settings import Settings
+from sealtune.splits.hashing import Digests
+from sealtune.tuning.inputs import load_sources
 from sealtune_objectives.datasets import stored_rows
 from sealtune_objectives.datasets.encoding import fit_scaling
 from sealtune_objectives.datasets.stored_rows import StoredRows

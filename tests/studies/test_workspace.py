@@ -15,7 +15,7 @@ import pytest
 import sealtune
 from sealtune.guard import ledger
 from sealtune.lifecycle import delete
-from sealtune.storage import locks
+from sealtune.storage import workspace as workspace_module
 from sealtune.storage.trials import TrialStore
 from sealtune.storage.workspace import Workspace
 from sealtune.tracking import internals
@@ -71,8 +71,8 @@ def test_deleted_database_is_created_again_in_the_same_process():
 
 
 def test_lock_wait_names_the_resource_and_times_out(monkeypatch, capsys):
-    monkeypatch.setattr(locks, "_NOTICE_DELAY_SECONDS", 0.05)
-    monkeypatch.setattr(locks, "_TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(workspace_module, "_NOTICE_DELAY_SECONDS", 0.05)
+    monkeypatch.setattr(workspace_module, "_TIMEOUT_SECONDS", 0.05)
     workspace, failures = Workspace(Path.cwd()), []
 
     def acquire_lock():

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sealtune_objectives.datasets.encoded_problem import TargetEncodings, compute_quantile_knots, write_features
-from sealtune_objectives.datasets.stored_rows import StoredRows
+from sealtune_objectives.datasets.stored_rows import ArrayInputs, StoredRows
 from sealtune_objectives.inference.cells import MISSING_LEVEL, factorize_levels
 from sealtune_objectives.inference.encoding import (
     EncodedColumn,
@@ -23,7 +23,7 @@ from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.schema import TableSchema
 from sealtune_objectives.inference.tensors import Scaling, count_row_elements, iter_chunks, scale_tensors
 from sealtune_objectives.learner import Preprocessing
-from sealtune_objectives.problem import ArrayInputs, Fold, LearnerError, Problem, TableInputs
+from sealtune_objectives.problem import Fold, LearnerError, Problem, TableInputs
 
 _MAX_SAMPLED_ROWS = 50_000
 _WINSORIZED_FRACTION = 0.005

@@ -15,7 +15,7 @@ import numpy as np
 from sealtune_objectives.atomic_write import open_atomic, write_atomic
 from sealtune_objectives.datasets.loaders import map_in_loaders
 from sealtune_objectives.inference.cells import UnreadableInputError
-from sealtune_objectives.inference.items import build_item, read_item
+from sealtune_objectives.inference.collation import build_item, read_item
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import (
     ItemFormat,
@@ -30,6 +30,7 @@ from sealtune_objectives.inference.tensors import (
     split_item,
     unflatten_inputs,
 )
+from sealtune_objectives.problem import TableInputs
 
 _SCHEMA_FILE = "schema.json"
 _MAX_RESIDENT_ELEMENTS = 100_000_000
@@ -233,3 +234,13 @@ class RowsDataset:
         return [
             (unflatten_inputs(self.schema["structure"], row), label) for row, label in zip(rows, labels, strict=True)
         ]
+
+
+@dataclass(frozen=True)
+class ArrayInputs:
+    rows: StoredRows
+    is_standardized: bool
+    """Only a single array can be standardized: a Dataset or several arrays keep their values."""
+
+
+Inputs = TableInputs | ArrayInputs

@@ -1,20 +1,21 @@
 """Development rows that are tensors, for the learners that take them in their original shapes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from sealtune_objectives.datasets.encoding import fit_scaling
 from sealtune_objectives.datasets.loaders import AugmentedRows
-from sealtune_objectives.datasets.stored_rows import Rows, ScaledRows, StoredRows, list_items
+from sealtune_objectives.datasets.stored_rows import ArrayInputs, Rows, ScaledRows, StoredRows, list_items
 from sealtune_objectives.inference.collation import Collator, argsort_shapes, iter_uniform_batches
 from sealtune_objectives.inference.model import Parameters, Preprocessor
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import NamedArrays, TensorSchema, iter_chunks
 from sealtune_objectives.learner import Preprocessing
-from sealtune_objectives.problem import TENSOR_DIRECTORY, ArrayInputs
+from sealtune_objectives.problem import TENSOR_DIRECTORY
 
 
 def prepare_tensors(inputs: ArrayInputs) -> Preprocessing:
@@ -42,6 +43,10 @@ class CollatedRows:
         """Return the order of `indices` in which `iter_batches` gives the fewest batches."""
         chunks = iter_chunks(self.collator.schema, indices)
         return np.array(argsort_shapes(row for chunk in chunks for row in self._iter_rows(chunk)), np.int64)
+
+    def bind_first_item(self) -> Callable[[], NamedArrays]:
+        """Return a picklable function that runs the stored `collate_fn` on one item."""
+        return partial(self.collator.collate_row, *list_items(self.items.take(np.arange(1))))
 
     def _iter_rows(self, indices: Array) -> Iterator[NamedArrays]:
         return map(self.collator.collate_row, list_items(self.items.take(indices)))

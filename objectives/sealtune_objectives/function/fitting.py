@@ -1,6 +1,6 @@
 """Training and scoring of one fold with a fit function."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 
 from sealtune_objectives.function.adapters import adapt_model, add_fallbacks, as_classifier, find_input_format
-from sealtune_objectives.function.fit_context import FitContext, FitStopped
-from sealtune_objectives.function.fold_data import FoldData, InputSource, TableSource
-from sealtune_objectives.function.in_sample import forbid_validation_inputs
+from sealtune_objectives.function.fold_data import FitContext, FitStopped, FoldData, InputSource, TableSource
 from sealtune_objectives.inference.members import LogitFunction, adapt_inputs
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.raw_columns import InputFormat
-from sealtune_objectives.learner import Curves, FoldModel, FoldResult, Job, LoadFunctions, Trainer
+from sealtune_objectives.learner import Curves, FoldModel, FoldResult, Job, LoadFunctions, Params, Trainer
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold, Problem
 from sealtune_objectives.serialization.fitted_models import SerializationError, StorageFormat, serialize_model
@@ -107,3 +105,30 @@ class FoldFitter:
         serialized = serialize_model(model.fitted, model.example, model.compute_logits, storage)
         serialized.parameters.options.update(model.input_format)
         return serialized
+
+
+class HoldoutRequiredError(Exception):
+    """The fit function read the validation inputs, so it must be called again with a fold that holds them out."""
+
+
+class _InputsAccessed(BaseException):
+    """It is no `Exception`, so that the handlers of a fit function do not catch it."""
+
+
+class _InSampleFoldData(FoldData):
+    def __getattribute__(self, name: str) -> Any:
+        if name == "inputs":
+            raise _InputsAccessed
+        return super().__getattribute__(name)
+
+
+def forbid_validation_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a fit function that raises `HoldoutRequiredError` as soon as `function` reads `validation.inputs`."""
+
+    def fit(params: Params, train: FoldData, validation: FoldData) -> Any:
+        try:
+            return function(params, train, _InSampleFoldData(**vars(validation)))
+        except _InputsAccessed:
+            raise HoldoutRequiredError from None
+
+    return fit

@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from sealtune_objectives.atomic_write import open_atomic, write_atomic
 from sealtune_objectives.datasets.loaders import AugmentedRows
+from sealtune_objectives.datasets.stored_rows import ArrayInputs, Inputs
 from sealtune_objectives.datasets.tensor_inputs import TensorInputs, prepare_tensors
 from sealtune_objectives.function.fitting import FoldFitter
 from sealtune_objectives.function.fold_data import InputSource, TableSource, TensorSource
-from sealtune_objectives.function.levels import fit_levels
 from sealtune_objectives.function.preflight import CheckingTrainer, PreflightResult, run_preflight_check
+from sealtune_objectives.inference.cells import factorize_levels
 from sealtune_objectives.inference.model import Parameters, Preprocessor
-from sealtune_objectives.inference.raw_columns import build_feature_frame
+from sealtune_objectives.inference.raw_columns import RawColumn, RawSchema, build_feature_frame
 from sealtune_objectives.learner import (
     FoldModel,
     Job,
@@ -31,7 +33,7 @@ from sealtune_objectives.learner import (
     TrialModels,
 )
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
-from sealtune_objectives.problem import ArrayInputs, Inputs, Problem
+from sealtune_objectives.problem import Problem, TableInputs
 from sealtune_objectives.serialization.fitted_models import PICKLE_KEY
 from sealtune_objectives.serialization.pickled_models import get_pickle_path
 
@@ -122,3 +124,19 @@ class FunctionLearner:
         return FoldFitter(
             options.capture_functions(), self.problem, source, options.allow_pickle, options.stores_models
         )
+
+
+def fit_levels(inputs: TableInputs) -> RawSchema:
+    """Return the columns of `inputs`, with the levels of each category column that is not free text."""
+    columns = [RawColumn(name=column["name"], kind=column["kind"]) for column in inputs.schema["columns"]]
+    for column in columns:
+        if column["kind"] != "category" or column["name"] in inputs.text_columns:
+            continue
+        cells = inputs.frame[column["name"]]
+        codes, keys = factorize_levels(cells)
+        unique_codes, first_rows = np.unique(codes, return_index=True)
+        spellings = cells.iloc[first_rows[unique_codes >= 0]].astype("str")
+        order = np.argsort(spellings.to_numpy())
+        column["levels"] = [keys[index] for index in order]
+        column["spellings"] = spellings.iloc[order].tolist()
+    return RawSchema(columns=columns)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -12,7 +13,6 @@ import safetensors.numpy
 
 from .network import Array, Weights, predict_classes
 from .schema import Label
-from .weights import flatten_weights, unflatten_weights
 
 MODEL_FORMAT = 4
 DESCRIPTION_FILE = "model.json"
@@ -187,3 +187,21 @@ def _intern_value(values: list[Any], value: Any) -> int:
     if value not in values:
         values.append(value)
     return values.index(value)
+
+
+def flatten_weights(models: list[Weights]) -> Weights:
+    """Return the tensors as `"<model index>/<name>"`, in row-major order because safetensors ignores strides."""
+    return {
+        f"{index}/{name}": np.asarray(array, order="C")
+        for index, weights in enumerate(models)
+        for name, array in weights.items()
+    }
+
+
+def unflatten_weights(tensors: Weights) -> dict[int, Weights]:
+    """Return the tensors by model index. A model without tensors has no entry."""
+    models: dict[int, Weights] = defaultdict(dict)
+    for key, array in tensors.items():
+        index, _, name = key.partition("/")
+        models[int(index)][name] = array
+    return dict(models)

@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from sealtune_objectives.datasets.encoded_problem import EncodedProblem
+from sealtune_objectives.datasets.stored_rows import ArrayInputs, Inputs
 from sealtune_objectives.learner import (
     FoldModel,
     Preflight,
@@ -17,7 +18,7 @@ from sealtune_objectives.learner import (
 )
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan, choose_epochs_per_round
-from sealtune_objectives.problem import ArrayInputs, Inputs, Problem
+from sealtune_objectives.problem import Problem
 from sealtune_objectives.training.config import TrainingConfig
 
 DEFAULT_HIDDEN_SIZES = (96, 64)

@@ -1,7 +1,9 @@
 """Trains many small networks on one GPU at once: each job replays its step as a CUDA graph on its own stream."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,9 +11,8 @@ import torch
 from torch import Tensor
 
 from sealtune_objectives.learner import EpochReport, FoldResult, Job
-from sealtune_objectives.module.cuda_slot import CudaSlot
+from sealtune_objectives.module.batches import ResidentRows
 from sealtune_objectives.module.recipe import get_optimizer_settings
-from sealtune_objectives.module.resident_batches import ResidentRows
 from sealtune_objectives.module.task import Task
 from sealtune_objectives.module.training import FoldTraining, train_fold
 from sealtune_objectives.planning import ExecutionPlan
@@ -22,6 +23,60 @@ WARMUP_CALL_COUNT = 2
 
 class GraphError(Exception):
     """A replayed step would differ from an eager one."""
+
+
+class CudaSlot:
+    """A stream, a generator state and a memory pool, which one job uses at a time.
+
+    Graphs that shared a generator state would race on its offset.
+    """
+
+    def __init__(self, device: str) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._stream.wait_stream(torch.cuda.current_stream(device))  # which uploads the rows
+        self._generator = torch.cuda.default_generators[self._stream.device_index]
+        self._generator_state = self._generator.clone_state()
+        self._pool: Any = torch.cuda.MemPool()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        previous_state = self._generator.graphsafe_get_state()
+        self._generator.graphsafe_set_state(self._generator_state)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._generator.graphsafe_set_state(previous_state)
+
+    @staticmethod
+    def prepare_optimizer(optimizer: torch.optim.Optimizer) -> None:
+        """Select the implementation that keeps its step count and reads its learning rate on the device."""
+        for group in optimizer.param_groups:
+            if "capturable" in group:
+                group["capturable"] = True
+            elif "fused" in group:
+                group.update(fused=True, foreach=False)
+
+    def capture(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Run `function` as a new graph. Return its outputs, and a function that recomputes them in place."""
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
+        gc.disable()  # a finalizer that calls CUDA would invalidate the capture
+        try:
+            graph.capture_begin(self._pool.id)  # `torch.cuda.graph` would also synchronize all other slots
+            outputs = function()
+            graph.capture_end()
+        finally:
+            gc.enable()
+        graph.replay()
+        return outputs, graph.replay
+
+    def release_graphs(self) -> None:
+        """Call this before a job's first step, because destroying a graph frees its stream's cuBLAS workspace."""
+        self._stream.synchronize()
+        while self._graphs:
+            self._graphs.pop().reset()
 
 
 class ConcurrentTrainer:

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from sealtune_objectives.learner import FoldResult, Job, Params, Trainer
-from sealtune_objectives.module.concurrent import WARMUP_CALL_COUNT, ConcurrentTrainer, GraphError
-from sealtune_objectives.module.cuda_slot import CudaSlot
-from sealtune_objectives.module.resident_batches import ResidentRows
+from sealtune_objectives.module.batches import ResidentRows
+from sealtune_objectives.module.concurrent import WARMUP_CALL_COUNT, ConcurrentTrainer, CudaSlot, GraphError
 from sealtune_objectives.module.task import Task
 from sealtune_objectives.module.training import FoldTraining
 from sealtune_objectives.planning import ExecutionPlan

@@ -15,9 +15,9 @@ from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.datasets.encoding import prepare_encoded_table
 from sealtune_objectives.datasets.loaders import AugmentedRows
-from sealtune_objectives.datasets.stored_rows import Rows
+from sealtune_objectives.datasets.stored_rows import ArrayInputs, Inputs, Rows
 from sealtune_objectives.datasets.tensor_inputs import TensorInputs, prepare_tensors
-from sealtune_objectives.inference.model import Parameters
+from sealtune_objectives.inference.model import MemberKind, Parameters
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.learner import (
     FoldModel,
@@ -31,10 +31,9 @@ from sealtune_objectives.learner import (
     TrainerFactory,
     TrialModels,
 )
-from sealtune_objectives.module.builder import Builder
-from sealtune_objectives.module.task import EncodedRows, Task
+from sealtune_objectives.module.task import Builder, EncodedRows, Task
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
-from sealtune_objectives.problem import ArrayInputs, Fold, Inputs, LearnerError, Problem
+from sealtune_objectives.problem import Fold, LearnerError, Problem
 from sealtune_objectives.serialization.pickled_models import decode_pickle, encode_pickle, get_pickle_path
 from sealtune_objectives.training.config import TrainingConfig
 
@@ -131,6 +130,7 @@ class ModuleLearner:
 
         The structure is cached on disk, so that the digest is stable and later commands do not need the user's code.
         """
+        kind: MemberKind
         directory = self._options.study_directory
         graph_path, pickle_path = (directory / "programs" / f"{trial.key}.{suffix}" for suffix in ("pt2", "json"))
         if not (graph_path.exists() or pickle_path.exists()):
@@ -147,10 +147,11 @@ class ModuleLearner:
                 write_atomic(graph_path, structure.payload)
             else:
                 write_atomic(pickle_path, encode_pickle(structure).encode())
-        if graph_path.exists():
-            kind, structure = "torch_export", Parameters({}, graph_path.read_bytes(), {"packages": ["torch"]})
+        kind = "torch_export" if graph_path.exists() else "pickled_module"
+        if kind == "torch_export":
+            structure = Parameters(payload=graph_path.read_bytes(), options={"packages": ["torch"]})
         else:
-            kind, structure = "pickled_module", decode_pickle(pickle_path.read_text())
+            structure = decode_pickle(pickle_path.read_text())
         return [
             model if model.parameters.payload else FoldModel(kind, replace(structure, tensors=model.parameters.tensors))
             for model in trial.models

@@ -1,21 +1,22 @@
 """The preflight check of a user's network. A variant is the network for one set of params."""
 
 import hashlib
+import math
 import traceback
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from sealtune_objectives.inference.model import flatten_weights, unflatten_weights
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.program import compute_module_logits
 from sealtune_objectives.inference.tensors import NamedArrays
-from sealtune_objectives.inference.weights import flatten_weights, unflatten_weights
 from sealtune_objectives.learner import FoldModel, Job, Params, Runner
 from sealtune_objectives.module.export import build_for_export, export_network
 from sealtune_objectives.module.recipe import Loss, get_optimizer_settings, prefers_correct_logits
@@ -26,7 +27,6 @@ from sealtune_objectives.problem import LearnerError
 from sealtune_objectives.serialization.graph import FlatInputs
 from sealtune_objectives.serialization.loading_check import LoadingError, open_loading_runner, predict_with_stored_model
 from sealtune_objectives.serialization.user_code import check_not_shared, is_user_module
-from sealtune_objectives.training.output_range import describe_bounded_outputs
 from sealtune_objectives.training.sequential import preserve_random_state
 
 # It differs from the seed of the export, so that random state outside the stored weights changes the outputs.
@@ -35,6 +35,9 @@ _FULL_PRECISION_TOLERANCE, _LOW_PRECISION_TOLERANCE = 2e-4, 0.02
 
 Steps = list[tuple[Task, ExecutionPlan]]
 """Tasks with one small fold. The first trains on the CPU, and the last as the search does."""
+_NOISE_SCALES = (1, 10) * 24
+# Logits have either sign in about half of the samples, so this many samples of one sign are no coincidence.
+_MIN_FINITE_SAMPLES = 20
 
 
 class _PreflightError(Exception):
@@ -196,9 +199,10 @@ def _check_loss(loss: Loss, row_shape: tuple[int, ...]) -> None:
 def _check_loaded_logits(run: Runner, task: Task, model: FoldModel, expected: Array, tolerance: float) -> None:
     """Compare the stored model's logits for the validation rows, and for one row alone, with `expected`."""
     batches = list(task.iter_model_inputs(task.problem.folds[0].validation))
+    collate_item = task.collated.bind_first_item() if task.collated else None
     single_row = {name: array[:1] for name, array in batches[0].items()}
     try:
-        *logits, single_logits = predict_with_stored_model(run, model, [*batches, single_row], task.collated)
+        *logits, single_logits = predict_with_stored_model(run, model, [*batches, single_row], collate_item)
     except LoadingError as error:
         raise _PreflightError(f"without your code raised {error}") from None
     for actual in (np.concatenate(logits), single_logits):
@@ -223,3 +227,41 @@ def _format_exception(error: Exception) -> str:
 def _are_close(actual: Array, expected: Array, tolerance: float) -> bool:
     """Compare logits. Rounding errors grow with the largest logit, so the tolerance does too."""
     return bool(np.abs(actual - expected).max() <= tolerance * max(np.abs(expected).max(), 1))
+
+
+def describe_bounded_outputs(network: nn.Module, examples: Sequence[Array]) -> str | None:
+    """Return the bound that the outputs of `network` obey for any weights, or None if they can be logits.
+
+    `network` must be on the CPU in evaluation mode. A log-softmax passes, because log-probabilities are logits.
+    """
+    low, high, sample_count, is_single_output = math.inf, -math.inf, 0, False
+    with closing(_iter_perturbed_outputs(network, examples)) as samples:
+        for outputs in samples:
+            low, high = min(low, outputs.min().item()), max(high, outputs.max().item())
+            sample_count += 1
+            is_single_output = outputs.numel() == len(outputs)
+            if (low < 0 < high) if is_single_output else (low < 0 or high > 1):
+                return None
+    if sample_count < _MIN_FINITE_SAMPLES:
+        return None
+    return "always in [0, 1]" if low >= 0 and high <= 1 else "never negative" if low >= 0 else "never positive"
+
+
+def _iter_perturbed_outputs(network: nn.Module, examples: Sequence[Array]) -> Generator[Tensor, None, None]:
+    """Yield the finite outputs for random perturbations of the trainable parameters, and then restore those."""
+    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    originals = [parameter.data for parameter in parameters]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for scale in _NOISE_SCALES:
+            for parameter, original in zip(parameters, originals, strict=True):
+                noise = torch.randn(original.shape, generator=generator, dtype=original.dtype)
+                parameter.data = original + noise * scale / math.sqrt(math.prod(original.shape[1:]))
+            outputs = torch.tensor(math.nan)
+            with torch.no_grad(), suppress(Exception):  # random weights may violate a layer's constraints
+                outputs = network(*map(torch.tensor, examples))
+            if outputs.isfinite().all():
+                yield outputs
+    finally:
+        for parameter, original in zip(parameters, originals, strict=True):
+            parameter.data = original

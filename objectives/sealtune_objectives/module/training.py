@@ -17,8 +17,7 @@ from sealtune_objectives.inference.program import LOGIT_CORRECTION, apply_logit_
 from sealtune_objectives.inference.tensors import as_array, flatten_inputs, unflatten_inputs
 from sealtune_objectives.learner import EpochReport, FoldModel, FoldResult, Job, Trainer
 from sealtune_objectives.module import recipe
-from sealtune_objectives.module.batches import FoldBatches
-from sealtune_objectives.module.resident_batches import ResidentBatches, ResidentRows
+from sealtune_objectives.module.batches import FoldBatches, ResidentBatches, ResidentRows
 from sealtune_objectives.module.task import Task
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.serialization.graph import FlatInputs, get_state, set_state
@@ -102,7 +101,7 @@ class FoldState:
         """Move a state that was saved on the CPU to a GPU."""
         if self.loss_sum.device == torch.device(device):
             return
-        for part in (self.state.network, self.loss, self.augment):
+        for part in (self.network, self.loss, self.augment):
             if isinstance(part, nn.Module):
                 part.to(device)
         self.optimizer.load_state_dict(self.optimizer.state_dict())  # moves its state to the parameters' device

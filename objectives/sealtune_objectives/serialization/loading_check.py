@@ -14,10 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from sealtune_objectives.datasets.stored_rows import list_items
-from sealtune_objectives.datasets.tensor_inputs import CollatedRows
 from sealtune_objectives.inference.members import load_member
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.learner import FoldModel, Runner, run_in_process
@@ -53,14 +49,14 @@ def open_loading_runner(uses_new_process: bool, preloaded_module: str = "numpy")
 
 
 def predict_with_stored_model(
-    run: Runner, model: FoldModel, batches: list[Any], collated: CollatedRows | None
+    run: Runner, model: FoldModel, batches: list[Any], collate_item: Callable[[], Any] | None
 ) -> list[Array]:
-    """Return the logits of `model` for each of `batches`. Raise `LoadingError` if it or the `collate_fn` fails."""
+    """Return the logits of `model` for each of `batches`. Raise `LoadingError` if it or `collate_item` fails."""
     kind, parameters = model
     parameters = replace(parameters, options=json.loads(json.dumps(parameters.options)))
     try:
-        if collated:
-            run(collated.collator.collate_row, *list_items(collated.items.take(np.arange(1))))
+        if collate_item:
+            run(collate_item)
         return list(run(_predict_batches, FoldModel(kind, parameters), batches))
     except LoadingError:
         raise
@@ -94,7 +90,7 @@ def _serve_requests() -> None:
     importlib.import_module(sys.argv[1])
     while True:
         hidden_packages, function, arguments = pickle.load(sys.stdin.buffer)
-        sys.modules.update(dict.fromkeys(hidden_packages))  # type: ignore[arg-type]
+        sys.modules.update(dict.fromkeys(hidden_packages))
         try:
             pickle.dump((function(*arguments), None), responses)
         except Exception as error:

@@ -11,9 +11,8 @@ from optuna.trial import FrozenTrial
 from sealtune.candidates.sources import TREES, Source, build_model, list_ensemble_sources, load_validation_outputs
 from sealtune.errors import InputError, SealtuneError
 from sealtune.storage.claims import Claim
-from sealtune.storage.development_rows import DevelopmentRows
 from sealtune.storage.selection import Rule, Selection
-from sealtune.storage.study_store import StudyStore
+from sealtune.storage.study_store import DevelopmentRows, StudyStore
 from sealtune.storage.trials import is_feasible
 from sealtune_objectives.inference.model import DecisionRule, Model
 from sealtune_objectives.inference.network import Array, predict_classes

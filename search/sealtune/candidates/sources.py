@@ -7,8 +7,8 @@ import numpy as np
 from optuna.trial import FrozenTrial
 
 from sealtune.errors import SealtuneError
-from sealtune.storage.extra_models import RefitRecord
 from sealtune.storage.study_store import StudyStore
+from sealtune.storage.trial_file import RefitRecord
 from sealtune.tuning.default_spaces import build_search_space
 from sealtune_objectives.inference.model import DecisionRule, Member, Model, Schema
 from sealtune_objectives.inference.network import Array

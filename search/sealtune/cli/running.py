@@ -6,6 +6,8 @@ import gc
 import io
 import json
 import os
+import re
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +19,21 @@ import typer
 from typer.core import TyperGroup
 
 from sealtune.errors import SealtuneError
+from sealtune.settings import Settings
 
 PrintResult = Callable[[dict[str, Any], Sequence[Any]], None]
 """Prints a result, which is passed both as JSON values and as lines and tables."""
 _MESSAGE_KEYS = ("error", "reason", "warnings", "notices")
 _is_json_pending: ContextVar[bool] = ContextVar("is_json_pending", default=False)
 """Whether the command line has `--json` and its one object has not been printed yet."""
+_PYTHON_ONLY_SETTINGS = {"space", "enqueue", "collate_fn", "loader_workers", "standardise"}
+_OTHER_KEYWORDS = {"test_data", "validation_data", "config", "model", "replace", "require_tested", "min_f1"}
+_SELECT_KEYWORDS = {"trial", "ensemble", "threshold", "min_precision", "min_recall", "false_alarm_cost", "miss_cost"}
+_FLAGS = {
+    name: "--" + name.replace("_", "-")
+    for name in Settings.model_fields.keys() - _PYTHON_ONLY_SETTINGS | _OTHER_KEYWORDS | _SELECT_KEYWORDS
+} | {"slices": "--slice", "slice_by": "--slice", "metrics": "--metric", "callbacks": "--callback"}
+_KEYWORD = re.compile(r"""`(\w+)(?:=(True|False|[\d.]+|'[^'\\`]*'|"[^"\\`]*"))?`""")
 
 
 class JsonErrorGroup(TyperGroup):
@@ -64,7 +75,6 @@ def run_command(as_json: bool, interrupt_hint: str = "") -> Iterator[PrintResult
     # Imports create millions of long-lived objects. Garbage collection over them would take a third of the run time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    from sealtune.cli.flags import replace_keywords
     from sealtune.storage.io import translate_storage_errors
     from sealtune.storage.library_scope import get_default_environment
     from sealtune.tuning.progress import create_console, escape_control_characters, message_formatter
@@ -115,3 +125,20 @@ def _replace_unencodable_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="sealtune")
+
+
+def replace_keywords(text: str) -> str:
+    """Turn `group='id'` into `--group id`, `prune=False` into `--no-prune`, and so on."""
+
+    def format_flag(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        if name not in _FLAGS:
+            return match[0]
+        if value in (None, "True"):
+            return _FLAGS[name]
+        if value == "False":
+            return _FLAGS[name].replace("--", "--no-", 1)
+        is_number = value[0] in "0123456789."
+        return f"{_FLAGS[name]} {value if is_number else shlex.quote(value[1:-1])}"
+
+    return _KEYWORD.sub(format_flag, text)

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sealtune.candidates.candidate import Costs, load_candidate, sort_trials
-from sealtune.cli.flags import replace_keywords
+from sealtune.cli.running import replace_keywords
 from sealtune.guard.status import get_test_status
 from sealtune.review.description import get_column_roles
 from sealtune.review.summary import LeaderboardEntry, Summary, describe_status, format_value

@@ -12,8 +12,7 @@ import numpy as np
 from sealtune.errors import InputError
 from sealtune_objectives.datasets.stored_rows import StoredRows, list_items
 from sealtune_objectives.inference.cells import UnreadableInputError
-from sealtune_objectives.inference.collation import split_batch
-from sealtune_objectives.inference.items import build_item
+from sealtune_objectives.inference.collation import build_item, split_batch
 from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.inference.tensors import (
     LABEL_KEYS,

@@ -12,8 +12,8 @@ from pandas.api.types import infer_dtype
 from sealtune.errors import InputError
 from sealtune.settings import LocaleOptions
 from sealtune_objectives.inference import cells, parsing
-from sealtune_objectives.inference.categories import PANDAS_LITERAL_PATTERN, PANDAS_NA_TOKENS, check_float_ids
 from sealtune_objectives.inference.network import Array
+from sealtune_objectives.inference.reading import PANDAS_LITERAL_PATTERN, PANDAS_NA_TOKENS, check_float_ids
 from sealtune_objectives.inference.schema import ColumnFormat, ColumnKind, Content
 
 _MAX_SAMPLED_ROWS = 5_000

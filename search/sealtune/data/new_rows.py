@@ -1,7 +1,7 @@
 """Predicts new rows with a study's model or a registered model, and writes the predictions as CSV."""
 
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -13,8 +13,13 @@ from sealtune.data.header import rename_to_match
 from sealtune.data.table import decode_bytes
 from sealtune.errors import InputError
 from sealtune_objectives.inference.cells import normalize_name
-from sealtune_objectives.inference.model import Schema
+from sealtune_objectives.inference.members import adapt_inputs, to_module_inputs
+from sealtune_objectives.inference.model import Model, Schema
+from sealtune_objectives.inference.predictor import iter_member_inputs
+from sealtune_objectives.inference.raw_columns import InputFormat
+from sealtune_objectives.inference.reading import read_rows
 from sealtune_objectives.inference.schema import Label
+from sealtune_objectives.inference.tensors import TensorRows, conform_tensors
 
 _FORMULA_PATTERN = r"^(?:[=@\t\r]|[-+].)"
 _NUMBER_PATTERN = r"[-+]?[\d.,]+"
@@ -29,7 +34,7 @@ def predict_rows(
     try:
         if schema.input_kind == "tensors":
             return predict(data)
-        frame = open_rows(schema, data, encoding)
+        frame = _open_rows(schema, data, encoding)
         predictions = predict(frame)
     except ValueError as error:
         raise InputError(str(error)) from None
@@ -38,7 +43,29 @@ def predict_rows(
     return predictions.set_axis(data.index) if isinstance(data, pd.DataFrame) else predictions.reset_index(drop=True)
 
 
-def open_rows(schema: Schema, data: Any, encoding: str | None = None) -> pd.DataFrame:
+def preprocess_rows(model: Model, data: Any) -> list[Any]:
+    """Return `data`, which is a table or arrays, in the form that each member's own object takes."""
+    schema = model.schema
+    if "collation" in schema.inputs:
+        raise InputError("This study's models take the inputs that your `collate_fn` returns. Call it instead.")
+    try:
+        if schema.input_kind == "table":
+            rows = read_rows(schema.inputs, _open_rows(schema, data))
+        else:
+            tensors = TensorRows(data, n_inputs=len(schema.inputs["parts"]))
+            rows = conform_tensors(schema.inputs, tensors.take(np.arange(len(tensors))))
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    member_inputs = []
+    for member in model.members:
+        inputs = next(iter_member_inputs(schema, [member.preprocessor], rows))
+        convert = adapt_inputs(lambda converted: converted, cast(InputFormat, member.parameters.options))
+        takes_matrix = member.kind in ("torch_export", "pickled_module") and schema.input_kind == "table"
+        member_inputs.append(to_module_inputs(inputs)[0] if takes_matrix else convert(inputs))
+    return member_inputs
+
+
+def _open_rows(schema: Schema, data: Any, encoding: str | None = None) -> pd.DataFrame:
     """Return the columns of the table or file `data` that a model with `schema` uses, under their training names."""
     names = [column["name"] for column in schema.inputs["columns"]] + ([schema.id_column] if schema.id_column else [])
     keys = set(map(normalize_name, names))

@@ -22,9 +22,9 @@ import cloudpickle
 
 from sealtune.execution.cluster import WorkerFailedError, WorkerLostError
 from sealtune_objectives.channel import ReportListener
-from sealtune_objectives.serialization.user_code import find_mapped_base, is_importable
+from sealtune_objectives.serialization.user_code import is_importable, reduce_mapped_array
 from sealtune_objectives.user_errors import WorkerTraceback
-from sealtune_objectives.worker import WORKER_ENVIRONMENT, reopen_memmap
+from sealtune_objectives.worker import WORKER_ENVIRONMENT
 
 
 class WorkerProcess:
@@ -117,10 +117,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType):
             _pickle_by_value_if_unimportable(value.__module__)
-        if (base := find_mapped_base(value)) is None:
-            return super().reducer_override(value)
-        start = base.offset + value.ctypes.data - base.ctypes.data
-        return reopen_memmap, (base.filename, start, value.shape, value.dtype, value.strides)
+        return reduce_mapped_array(value) or super().reducer_override(value)
 
 
 @cache

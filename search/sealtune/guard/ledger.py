@@ -22,7 +22,7 @@ from filelock import FileLock
 from sealtune.errors import RefusedError
 from sealtune.guard.records import IndexEntry, Ranks, SplitRecord, compute_checksum, verify_checksum
 from sealtune.storage.claims import CLAIM_FILE_NAME, Claim
-from sealtune.storage.locks import hold_lock
+from sealtune.storage.workspace import hold_lock
 from sealtune_objectives.atomic_write import write_atomic
 
 T = TypeVar("T")

@@ -1,7 +1,6 @@
 """Checks that a stored study is resumed with the data and the settings that it was created with."""
 
-import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,26 +9,20 @@ import pandas as pd
 from sealtune.data.arrays import TensorTable
 from sealtune.data.table import Table
 from sealtune.errors import InputError, RefusedError
-from sealtune.execution.cluster import Cluster, make_runner
 from sealtune.guard.scoring import check_custom_metrics
 from sealtune.guard.status import get_test_status
-from sealtune.lifecycle.digests import Digests
 from sealtune.settings import TEST_REPORT_SETTINGS, Settings, describe_changes
+from sealtune.splits.hashing import Digests
 from sealtune.storage import upgrades
 from sealtune.storage.claims import RETEST_HINT
 from sealtune.storage.manifest import Manifest
 from sealtune.storage.study_store import StudyStore
-from sealtune.tuning.code_check import check_code
 from sealtune.tuning.default_spaces import build_search_space
-from sealtune.tuning.learners import make_learner, translate_learner_errors
+from sealtune.tuning.resume_checks import raise_if_changed
 from sealtune.tuning.search_space import FunctionSpace
-from sealtune_objectives.datasets.loaders import AugmentedRows
-from sealtune_objectives.learner import Learner, Preflight
 
 _MAX_REPORTED_COLUMNS = 5
 _MAX_REPLAYED_TRIALS = 200
-CODE_DIGEST_KEY = "fit_code"
-"""In a recipe. It lets `compare` show that two studies ran different code."""
 
 
 def check_unchanged(study: StudyStore, table: Table, settings: Settings) -> None:
@@ -50,7 +43,7 @@ def check_unchanged(study: StudyStore, table: Table, settings: Settings) -> None
             changes.append(f"the data changed ({_describe_data_changes(manifest, table.n_main, digests.columns)})")
     if any(getattr(settings, flag) and not getattr(manifest.settings, flag) for flag in ("fresh_test", "resplit")):
         changes.append("its test rows were chosen when it was created")
-    _raise_if_changed(study, changes)
+    raise_if_changed(study, changes)
 
 
 def check_accepts_trials(study: StudyStore, settings: Settings) -> None:
@@ -76,39 +69,12 @@ def check_same_order(study: StudyStore, table: Table) -> None:
         )
 
 
-def run_preflight_check(learner: Learner, cluster: Cluster) -> Preflight:
-    with translate_learner_errors():
-        return learner.run_preflight_check(make_runner(cluster.get_probe_worker()))
-
-
-def load_checked_learner(
-    study: StudyStore,
-    settings: Settings,
-    augmented_rows: AugmentedRows | None,
-    cluster: Cluster,
-    warn: Callable[[str], None],
-) -> Learner:
-    """Return the study's learner, or raise `InputError` if its recipe or the user's code has changed."""
-    accept_code = check_code(study, settings, warn)
-    learner = make_learner(
-        settings, study.problem, study.path, study.load_preprocessing(), study.functions, augmented_rows, cluster
-    )
-    check_recipe(study, run_preflight_check(learner, cluster).config)
-    accept_code()
-    return learner
-
-
 def check_same_eval_dataset(study: StudyStore, table: Table, stored_schema: Mapping[str, Any]) -> None:
     has_eval_dataset = isinstance(table, TensorTable) and table.augmented is not None
     if has_eval_dataset != stored_schema.get("has_eval_dataset", False):
-        _raise_if_changed(study, [f"`eval_dataset` was {'added' if has_eval_dataset else 'removed'}"])
+        raise_if_changed(study, [f"`eval_dataset` was {'added' if has_eval_dataset else 'removed'}"])
     if has_eval_dataset:  # training reads the user's Dataset by position
         check_same_order(study, table)
-
-
-def check_recipe(study: StudyStore, recipe: dict[str, Any]) -> None:
-    stored = {name: value for name, value in study.manifest.recipe.items() if name != CODE_DIGEST_KEY}
-    _raise_if_changed(study, describe_changes(*json.loads(json.dumps([stored, recipe]))))
 
 
 def update_report_settings(study: StudyStore, settings: Settings, provided: Collection[str]) -> None:
@@ -136,11 +102,3 @@ def _describe_data_changes(manifest: Manifest, main_rows: int, after: dict[str, 
     changes += [f"column {name!r} is new" for name in after if before and name not in before]
     changes += [f"column {name!r} has other values" for name in before if name in after and before[name] != after[name]]
     return ", ".join(changes[:_MAX_REPORTED_COLUMNS]) or "its rows have other labels or values"
-
-
-def _raise_if_changed(study: StudyStore, changes: list[str]) -> None:
-    if changes:
-        raise InputError(
-            f"Study {study.name!r} exists, and cannot be resumed with other data or settings: {'; '.join(changes)}. "
-            f"Undo the change, or use another `name`."
-        )

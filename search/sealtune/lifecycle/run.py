@@ -2,38 +2,30 @@
 
 import math
 import shlex
+import signal
+import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from sealtune.candidates.candidate import load_candidate, sort_trials
+from sealtune.candidates.extra_models import apply_refit_default, complete_candidate, update_refit_setting
 from sealtune.candidates.sources import build_model
 from sealtune.data.table import Table
 from sealtune.errors import InputError, SealtuneError, TrackingError
 from sealtune.execution.cluster import Cluster
 from sealtune.guard.status import get_test_status
-from sealtune.lifecycle.create import create_study, sync_shared_claims
-from sealtune.lifecycle.extra_models import apply_refit_default, complete_candidate, update_refit_setting
-from sealtune.lifecycle.inputs import (
-    build_table_inputs,
-    get_augmented_rows,
-    load_study_sources,
-    prepare_learner,
-    start_loaders,
-)
+from sealtune.lifecycle.create import create_study, print_split_summary, sync_shared_claims
 from sealtune.lifecycle.resume import (
-    CODE_DIGEST_KEY,
     check_accepts_trials,
     check_same_eval_dataset,
     check_unchanged,
-    load_checked_learner,
-    run_preflight_check,
     update_report_settings,
 )
-from sealtune.lifecycle.split_summary import print_split_summary
-from sealtune.lifecycle.termination import handle_sigterm
 from sealtune.review.summary import Summary
 from sealtune.settings import Settings
 from sealtune.splits.development import DevelopmentSplit
@@ -42,9 +34,22 @@ from sealtune.storage.study_store import StudyStore
 from sealtune.tracking.store import get_external_uri, redact_secrets
 from sealtune.tracking.trial_runs import Publisher
 from sealtune.tuning.baselines import BaselineThread
-from sealtune.tuning.code_check import get_code_digest, record_code
+from sealtune.tuning.inputs import (
+    build_table_inputs,
+    get_augmented_rows,
+    load_study_sources,
+    prepare_learner,
+    start_loaders,
+)
 from sealtune.tuning.optimizer import build_search_options
 from sealtune.tuning.progress import Reporter
+from sealtune.tuning.resume_checks import (
+    CODE_DIGEST_KEY,
+    get_code_digest,
+    load_checked_learner,
+    record_code,
+    run_preflight_check,
+)
 from sealtune.tuning.search import run_search
 from sealtune_objectives.function.builtin import BUILTIN_FIT_FUNCTIONS
 from sealtune_objectives.learner import Learner
@@ -211,3 +216,26 @@ def _publish_result(study: StudyStore, publisher: "Publisher[StudyRuns]", report
                 publish_study(runs, summary)
         except TrackingError as error:
             reporter.warn(f"MLflow does not show everything yet. {error}")
+
+
+@contextmanager
+def handle_sigterm() -> Iterator[None]:
+    """On SIGTERM, unwind the block and then let the signal end the process. A handler of the user's is left alone."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    is_terminated = False
+
+    def raise_exit(signal_number: int, frame: FrameType | None) -> None:
+        nonlocal is_terminated
+        if not is_terminated:  # a job scheduler may signal the process and then its group
+            is_terminated = True
+            raise SystemExit(128 + signal_number)
+
+    signal.signal(signal.SIGTERM, raise_exit)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if is_terminated:
+            signal.raise_signal(signal.SIGTERM)

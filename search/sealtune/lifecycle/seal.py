@@ -3,14 +3,13 @@
 from typing import Any
 
 from sealtune.data.arrays import TensorTable
+from sealtune.data.user_rows import UserFrames, UserTensors
 from sealtune.errors import InputError
-from sealtune.lifecycle.create import create_study, sync_shared_claims
-from sealtune.lifecycle.inputs import group_by_origin, load_study_sources
+from sealtune.lifecycle.create import create_study, print_split_summary, sync_shared_claims
 from sealtune.lifecycle.resume import check_same_order, check_unchanged, update_report_settings
-from sealtune.lifecycle.split_summary import print_split_summary
-from sealtune.lifecycle.user_rows import UserFrames, UserTensors
 from sealtune.settings import Settings
 from sealtune.storage.study_store import StudyStore
+from sealtune.tuning.inputs import group_by_origin, load_study_sources
 from sealtune.tuning.progress import Reporter
 
 

@@ -19,7 +19,7 @@ from sealtune.review.comparison import MIN_POSITIVES, Measure, find_row_indices,
 from sealtune.splits.splitter import convert_to_times
 from sealtune.storage.selection import Rule, format_select_command
 from sealtune.storage.study_store import StudyStore
-from sealtune.storage.upgrades import load_model_files
+from sealtune.storage.upgrades import load_model_files, upgrade_validation_artifacts
 from sealtune.tracking.models import DIGEST_TAG, download_model, read_model
 from sealtune.tracking.prediction_code import load_predictor
 from sealtune.tracking.runs import PARENT_RUN_TAG, TEST_TAG, StudyRuns
@@ -127,24 +127,6 @@ def _redact_record(record: SplitRecord) -> SplitRecord:
     classes = record.classes.copy()
     classes[record.sides != Partition.DEVELOPMENT] = 0
     return replace(record, classes=classes, row_ids=np.arange(len(classes), dtype=np.uint64))
-
-
-def upgrade_validation_artifacts(
-    client: Any, version: Any, arrays: Weights, class_count: int
-) -> tuple[Weights, float | None]:
-    """Return `arrays` with logits, and the threshold of the version's rule. Format 1 stored neither.
-
-    A threshold that differs from the trial's becomes a fixed-threshold rule. The logits are zeros, because the measures
-    of that rule and of the default rule read only the predicted classes.
-    """
-    arrays = {"logits": np.zeros((len(arrays["predicted"]), class_count), np.float32)} | arrays
-    trial_threshold = client.get_run(version.run_id).data.metrics.get("threshold") if version.run_id else None
-    if trial_threshold is None:
-        return arrays, None
-    threshold = float(version.tags["threshold"])
-    if np.isclose(threshold, trial_threshold, rtol=1e-9, atol=0):
-        return arrays, None
-    return arrays, float(f"{threshold:.12g}")  # removes the rounding error of the logit conversion
 
 
 def compare_with_champion(

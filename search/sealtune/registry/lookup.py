@@ -1,21 +1,29 @@
 """Resolves a study name or a model URI to a model."""
 
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import joblib
+from threadpoolctl import threadpool_limits
+
 from sealtune.candidates.candidate import load_candidate
-from sealtune.candidates.originals import load_user_models
-from sealtune.candidates.parallel_prediction import get_parallel_predict
 from sealtune.candidates.reproduction import get_verified_model
 from sealtune.errors import InputError, SealtuneError
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.workspace import Workspace
+from sealtune.tracking.pickled_models import load_user_models
 from sealtune.tracking.prediction_code import load_predictor
 from sealtune.tracking.store import Tracking
 from sealtune_objectives.inference.model import Model, Schema
+
+_MAX_THREADS = 4  # each holds the features of one chunk
+_blas_limit_lock = threading.Lock()
+"""Overlapping calls would restore each other's limit, which applies to the whole process."""
 
 
 def resolve_model(workspace: Workspace, reference: str) -> tuple[Schema, Callable[[Any], Any]]:
@@ -38,13 +46,13 @@ def resolve_study_model(study: StudyStore) -> tuple[Schema, Callable[[Any], Any]
     return model.schema, get_parallel_predict(load_predictor(model), model)
 
 
-def load_registered_originals(workspace: Workspace, uri: str) -> list[Any]:
-    from sealtune.tracking.originals import download_originals
+def load_registered_pickled_models(workspace: Workspace, uri: str) -> list[Any]:
+    from sealtune.tracking.pickled_models import download_pickled_models
 
     tracking = Tracking(workspace)
     with (
         _download_version(tracking, uri) as (model, model_id, _),
-        download_originals(tracking, model, model_id) as directory,
+        download_pickled_models(tracking, model, model_id) as directory,
     ):
         return load_user_models(model, directory)
 
@@ -75,3 +83,24 @@ def _download_version(tracking: Tracking, reference: str) -> Iterator[tuple[Mode
                     f"expected {version.tags[DIGEST_TAG][:12]}). Restore them, or use another version."
                 )
             yield model, model_id, directory
+
+
+def get_parallel_predict(predictor: Any, model: Model) -> Callable[[Any], Any]:
+    """Return `predictor.predict`, with threads if `model` is the built-in network. Others may not be thread-safe."""
+    if model.schema.input_kind == "table" and all(member.kind == "mlp" for member in model.members):
+        predictor.map_chunks = _map_in_threads
+    predict: Callable[[Any], Any] = predictor.predict
+    return predict
+
+
+def _map_in_threads(function: Callable[[Any], Any], chunks: Iterable[Any]) -> list[Any]:
+    chunks = list(chunks)
+    if len(chunks) < 2:
+        return list(map(function, chunks))
+    # BLAS's own threads gain nothing on these small products, and spin on the cores that the others need.
+    with (
+        _blas_limit_lock,
+        threadpool_limits(1, "blas"),
+        ThreadPoolExecutor(min(joblib.cpu_count(), _MAX_THREADS)) as executor,
+    ):
+        return list(executor.map(function, chunks))

@@ -6,11 +6,14 @@ canonical form requires a new version alongside this one.
 
 import unicodedata
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_datetime64_any_dtype, is_integer_dtype, is_numeric_dtype
 
+from sealtune.data.arrays import TensorTable
+from sealtune.data.table import Table
 from sealtune_objectives.inference.network import Array
 
 _MISSING = np.uint64(0x6D697373696E6721)
@@ -129,3 +132,22 @@ def number_occurrences(keys: Array) -> Array:
 def make_keys_unique(keys: Array) -> Array:
     """Hash each key with its occurrence number, so that repeated keys become distinct."""
     return hash_with_labels(keys, number_occurrences(keys))
+
+
+@dataclass(frozen=True)
+class Digests:
+    table: str
+    """Changes with any cell, label or column name, but not with the order of rows or the file's format."""
+    columns: dict[str, str]
+    """Used to report which columns changed. Empty for tensors, whose columns are not the user's."""
+
+    @classmethod
+    def from_table(cls, table: Table) -> "Digests":
+        salts = pd.util.hash_array(np.array(table.frame.columns, dtype=object))
+        rows = combine_hashes([mix_bits(table.labels), mix_bits(table.origins)])
+        columns = {}
+        for name, salt in zip(table.frame, salts, strict=True):
+            hashes = hash_values(table.frame[name])
+            rows += mix_bits(hashes ^ salt)
+            columns[name] = f"{hashes.sum():016x}"
+        return cls(f"{mix_bits(rows).sum():016x}", {} if isinstance(table, TensorTable) else columns)

@@ -1,10 +1,11 @@
-"""Reads and writes the files of one study."""
+"""The labels, clusters, identifiers and folds of a study's development rows."""
 
 import json
 import math
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,20 +18,19 @@ from sealtune.errors import InputError, SealtuneError, StudyBusyError
 from sealtune.settings import suggest_close_match
 from sealtune.storage import upgrades
 from sealtune.storage.claims import CLAIM_FILE_NAME, Claim
-from sealtune.storage.development_rows import DevelopmentRows
-from sealtune.storage.extra_models import ExtraModelStore
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.io import write_frame
 from sealtune.storage.manifest import Manifest
 from sealtune.storage.selection import Selection
-from sealtune.storage.trial_file import TrialOutputs, read_outputs, write_trial_file
+from sealtune.storage.trial_file import ExtraModelStore, TrialOutputs, read_outputs, write_trial_file
 from sealtune.storage.trials import TrialStore
 from sealtune.storage.workspace import Workspace, to_directory_name
 from sealtune_objectives.atomic_write import open_atomic, write_atomic
-from sealtune_objectives.inference.model import Preprocessor
+from sealtune_objectives.inference.model import DecisionRule, Preprocessor
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.learner import Preprocessing
 from sealtune_objectives.problem import TENSOR_DIRECTORY, Fold, Problem
+from sealtune_objectives.scoring.predictions import Predictions
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,6 +39,31 @@ if TYPE_CHECKING:
 
 _MANIFEST_FILE, _ROW_LABELS_FILE = "manifest.json", "row_labels.parquet"
 _PREPROCESSING_FILE = "preprocessing.json"
+
+
+@dataclass(frozen=True)
+class DevelopmentRows:
+    labels: Array
+    clusters: Array
+    row_ids: Array
+    folds: tuple[Fold, ...]
+    positions: Array
+    """Each row's position in the study's whole table."""
+
+    @cached_property
+    def validation_indices(self) -> Array:
+        """The development row of each out-of-fold prediction."""
+        return np.concatenate([fold.validation for fold in self.folds])
+
+    @cached_property
+    def validation_folds(self) -> Array:
+        """The fold of each out-of-fold prediction."""
+        return np.repeat(np.arange(len(self.folds)), [len(fold.validation) for fold in self.folds])
+
+    def build_predictions(self, out_of_fold_logits: Array, decision_rule: DecisionRule) -> Predictions:
+        indices = self.validation_indices
+        predicted = decision_rule.predict_classes(out_of_fold_logits)
+        return Predictions(self.labels[indices], out_of_fold_logits, predicted, self.clusters[indices])
 
 
 class StudyStore:

@@ -1,18 +1,23 @@
-"""The file that holds one trial's curves, out-of-fold logits and fold models."""
+"""The files of trained models: those of a trial, of the finished folds of an unfinished trial, and of a refit."""
 
+import hashlib
 import json
+import shutil
+import threading
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from pydantic import BaseModel
 
 from sealtune.storage import upgrades
 from sealtune_objectives.atomic_write import write_atomic
-from sealtune_objectives.inference.model import Parameters
+from sealtune_objectives.inference.model import Parameters, Preprocessor, flatten_weights, unflatten_weights
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.inference.weights import flatten_weights, unflatten_weights
-from sealtune_objectives.learner import Curves, FoldModel, FoldResult, Job
+from sealtune_objectives.learner import Curves, FoldModel, FoldResult, Job, Params
 
 
 @dataclass(frozen=True)
@@ -70,3 +75,83 @@ def read_fold_result(path: Path, job: Job) -> FoldResult:
 def _read_group(file: "safetensors.safe_open", prefix: str) -> dict[str, Array]:
     names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
     return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+
+
+class CheckpointStore:
+    """Safe to use from several threads."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._lock = threading.Lock()
+        self._removed_numbers: set[int] = set()
+
+    def get_directory(self, number: int, params: Params, fold_index: int) -> str:
+        """Return a path that depends on `params`, because a kill just after `ask` frees the trial's number."""
+        digest = hashlib.sha256(json.dumps(params, sort_keys=True).encode()).hexdigest()[:8]
+        return str(self._root / f"{number}-{digest}" / f"fold-{fold_index}")
+
+    def save_result(self, result: FoldResult) -> None:
+        """Replace the fold's checkpoint directory with its result. If the write fails, the directory is kept."""
+        job = result.job
+        with self._lock, suppress(OSError):
+            if job.checkpoint_directory and job.trial not in self._removed_numbers:
+                write_fold_result(_get_result_path(job), result)
+                shutil.rmtree(job.checkpoint_directory, ignore_errors=True)
+
+    def load_result(self, job: Job) -> FoldResult | None:
+        path = _get_result_path(job)
+        return read_fold_result(path, job) if path.exists() else None
+
+    def remove_trial(self, number: int) -> None:
+        with self._lock:
+            self._removed_numbers.add(number)
+            for directory in self._root.glob(f"{number}-*"):
+                shutil.rmtree(directory, ignore_errors=True)
+
+    def remove_others(self, kept_numbers: Collection[int]) -> None:
+        for directory in self._root.glob("[0-9]*-*"):
+            if (number := int(directory.name.partition("-")[0])) not in kept_numbers:
+                self.remove_trial(number)
+        with suppress(OSError):  # it does not exist, or is not empty
+            self._root.rmdir()
+
+
+def _get_result_path(job: Job) -> Path:
+    return Path(f"{job.checkpoint_directory}.safetensors")
+
+
+class RefitRecord(BaseModel):
+    training_row_count: int
+    epoch_count: int | None
+    """None for a fit function, which runs its own training loop."""
+    reference_indices: list[int]
+    """The development rows whose logits are stored, so that the loaded model can be checked against them."""
+
+
+class ExtraModelRecord(BaseModel):
+    preprocessor: Preprocessor
+    refit: RefitRecord | None = None
+    """None for one model per fold, whose stored logits are out of fold."""
+
+
+class ExtraModelStore:
+    """Each entry has a trial file and a record. The record is written last, so it marks a complete entry."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def __contains__(self, key: str) -> bool:
+        return (self.directory / f"{key}.json").exists()
+
+    def add_models(self, key: str, record: ExtraModelRecord, outputs: TrialOutputs, models: list[FoldModel]) -> None:
+        write_trial_file(self.directory / f"{key}.safetensors", outputs, models)
+        write_atomic(self.directory / f"{key}.json", record.model_dump_json().encode())
+
+    def load_record(self, key: str) -> ExtraModelRecord:
+        return ExtraModelRecord.model_validate_json((self.directory / f"{key}.json").read_bytes())
+
+    def load_outputs(self, key: str) -> TrialOutputs:
+        return read_outputs(self.directory / f"{key}.safetensors")
+
+    def load_models(self, key: str) -> list[FoldModel]:
+        return read_fold_models(self.directory / f"{key}.safetensors")

@@ -21,7 +21,6 @@ from sqlalchemy.exc import ArgumentError
 
 from sealtune.errors import InputError, SealtuneError
 from sealtune.storage import upgrades
-from sealtune.storage.checkpoints import CheckpointStore
 from sealtune.storage.library_scope import enter_library_scope
 from sealtune.storage.search_state import (
     SearchState,
@@ -30,7 +29,7 @@ from sealtune.storage.search_state import (
     restore_choices,
     write_search_state,
 )
-from sealtune.storage.trial_file import TrialOutputs, read_fold_models, read_outputs, write_trial_file
+from sealtune.storage.trial_file import CheckpointStore, TrialOutputs, read_fold_models, read_outputs, write_trial_file
 from sealtune.storage.workspace import Workspace
 from sealtune_objectives.inference.model import Model
 from sealtune_objectives.learner import FoldModel

@@ -28,9 +28,10 @@ from sealtune_objectives.inference.model import (
     Parameters,
     Preprocessor,
     Schema,
+    flatten_weights,
+    unflatten_weights,
 )
 from sealtune_objectives.inference.network import Weights
-from sealtune_objectives.inference.weights import flatten_weights, unflatten_weights
 from sealtune_objectives.learner import Curves, FoldModel, Preprocessing
 
 _WEIGHT_FILE, _PROGRAM_FILE = "networks.safetensors", "program.pt2"
@@ -93,6 +94,24 @@ def has_pooled_encodings(study_format: int, directory: Path) -> bool:
 def upgrade_selection(selection: dict[str, Any]) -> dict[str, Any]:
     """Format 1 stored a threshold without a rule, and no version number."""
     return {"rule": {"threshold": selection.get("threshold")}} | selection
+
+
+def upgrade_validation_artifacts(
+    client: Any, version: Any, arrays: Weights, class_count: int
+) -> tuple[Weights, float | None]:
+    """Return `arrays` with logits, and the threshold of the version's rule. Format 1 stored neither.
+
+    A threshold that differs from the trial's becomes a fixed-threshold rule. The logits are zeros, because the measures
+    of that rule and of the default rule read only the predicted classes.
+    """
+    arrays = {"logits": np.zeros((len(arrays["predicted"]), class_count), np.float32)} | arrays
+    trial_threshold = client.get_run(version.run_id).data.metrics.get("threshold") if version.run_id else None
+    if trial_threshold is None:
+        return arrays, None
+    threshold = float(version.tags["threshold"])
+    if np.isclose(threshold, trial_threshold, rtol=1e-9, atol=0):
+        return arrays, None
+    return arrays, float(f"{threshold:.12g}")  # removes the rounding error of the logit conversion
 
 
 def upgrade_rows(arrays: Weights) -> Weights:

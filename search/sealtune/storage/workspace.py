@@ -4,15 +4,18 @@ import hashlib
 import re
 import sqlite3
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
-from sealtune.storage.locks import hold_lock
+from sealtune.errors import SealtuneError
+
+_NOTICE_DELAY_SECONDS = 3
+_TIMEOUT_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -82,3 +85,23 @@ def to_directory_name(name: str) -> str:
     if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", name):
         return name
     return f"{re.sub(r'[^a-z0-9]+', '-', name.lower())[:40]}_{hashlib.sha256(name.encode()).hexdigest()[:10]}"
+
+
+@contextmanager
+def hold_lock(lock: BaseFileLock, resource: str) -> Iterator[None]:
+    """Hold `lock`. Print a notice that names `resource` if the wait is long, and time out after 30 minutes."""
+    try:
+        lock.acquire(_NOTICE_DELAY_SECONDS)
+    except Timeout:
+        print(f"Waiting for another sealtune process, which is using {resource}.", file=sys.stderr, flush=True)
+        try:
+            lock.acquire(_TIMEOUT_SECONDS)
+        except Timeout:
+            raise SealtuneError(
+                f"Another process has been using {resource} for {_TIMEOUT_SECONDS // 60} minutes. "
+                f"Wait for it to finish or stop it, then run the same command again."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()

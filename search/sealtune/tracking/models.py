@@ -14,7 +14,7 @@ import mlflow.pyfunc
 from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
 
 from sealtune.storage.upgrades import load_model_files
-from sealtune.tracking.originals import upload_originals
+from sealtune.tracking.pickled_models import upload_pickled_models
 from sealtune.tracking.prediction_code import ENTRY_FILE, translate_loading_errors
 from sealtune.tracking.runs import STUDY_TAG, StudyRuns
 from sealtune.tracking.signature import build_input_example, build_signature
@@ -47,7 +47,7 @@ def log_model(
         directory = _save_pyfunc(model, Path(temp_directory), description)
         with runs.tracking.translate_artifact_errors():
             client.log_model_artifacts(logged.model_id, str(directory))
-    upload_originals(runs, model, logged.model_id)
+    upload_pickled_models(runs, model, logged.model_id)
     if run_id and not is_ready:
         outputs = client.get_run(run_id).outputs.model_outputs  # an attempt that was killed may have linked it
         if logged.model_id not in [output.model_id for output in outputs]:

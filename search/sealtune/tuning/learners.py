@@ -21,7 +21,7 @@ from sealtune.tuning.scheduler import Scheduler
 from sealtune.tuning.search_space import SearchSpace
 from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.datasets.loaders import AugmentedRows
-from sealtune_objectives.datasets.stored_rows import StoredRows
+from sealtune_objectives.datasets.stored_rows import Inputs, StoredRows
 from sealtune_objectives.function import learner as function
 from sealtune_objectives.function.builtin import BUILTIN_FIT_FUNCTIONS
 from sealtune_objectives.inference.model import Parameters
@@ -29,7 +29,7 @@ from sealtune_objectives.learner import Learner, LoadFunctions, Params, Preproce
 from sealtune_objectives.mlp import learner as mlp
 from sealtune_objectives.module import learner as module
 from sealtune_objectives.planning import DeviceInfo, WorkloadEstimate
-from sealtune_objectives.problem import TENSOR_DIRECTORY, Inputs, LearnerError, Problem, TableInputs
+from sealtune_objectives.problem import TENSOR_DIRECTORY, LearnerError, Problem, TableInputs
 from sealtune_objectives.serialization.pickled_models import decode_pickle, encode_pickle
 from sealtune_objectives.serialization.user_code import Snapshot
 from sealtune_objectives.training.config import TrainingConfig, choose_batch_size

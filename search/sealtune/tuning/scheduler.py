@@ -11,9 +11,8 @@ import numpy as np
 from optuna.pruners import WilcoxonPruner
 from optuna.trial import FrozenTrial, TrialState
 
-from sealtune.storage.checkpoints import CheckpointStore
 from sealtune.storage.search_state import SearchState
-from sealtune.storage.trial_file import TrialOutputs
+from sealtune.storage.trial_file import CheckpointStore, TrialOutputs
 from sealtune.storage.trials import METRICS_KEY, FinishedTrial, TrialMetrics, is_own_finished_trial
 from sealtune.tuning.optimizer import FoldPruner, Optimizer, SearchOptions
 from sealtune_objectives.learner import EpochReport, FoldResult, Job

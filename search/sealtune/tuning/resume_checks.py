@@ -1,17 +1,23 @@
-"""Keeps trials of edited code out of a stored study, unless the user allows them."""
+"""Loads the learner of a stored study, and checks that its recipe and the user's code are those of earlier trials."""
 
 import hashlib
 import json
 from collections.abc import Callable
+from typing import Any
 
 from sealtune.errors import InputError
-from sealtune.settings import Settings
+from sealtune.execution.cluster import Cluster, make_runner
+from sealtune.settings import Settings, describe_changes
 from sealtune.storage import upgrades
 from sealtune.storage.study_store import StudyStore
-from sealtune.tuning.learners import resolve_user_functions
+from sealtune.tuning.learners import make_learner, resolve_user_functions, translate_learner_errors
 from sealtune_objectives.atomic_write import write_atomic
+from sealtune_objectives.datasets.loaders import AugmentedRows
+from sealtune_objectives.learner import Learner, Preflight
 from sealtune_objectives.serialization.fingerprint import compute_fingerprint
 
+CODE_DIGEST_KEY = "fit_code"
+"""In a recipe. It lets `compare` show that two studies ran different code."""
 _FILE_NAME, _FORMAT = "code.json", 2
 _MAX_LISTED_PATHS = 5
 
@@ -32,7 +38,42 @@ def get_code_digest(study: StudyStore) -> str | None:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.exists() else None
 
 
-def check_code(study: StudyStore, settings: Settings, warn: Callable[[str], None]) -> Callable[[], None]:
+def run_preflight_check(learner: Learner, cluster: Cluster) -> Preflight:
+    with translate_learner_errors():
+        return learner.run_preflight_check(make_runner(cluster.get_probe_worker()))
+
+
+def load_checked_learner(
+    study: StudyStore,
+    settings: Settings,
+    augmented_rows: AugmentedRows | None,
+    cluster: Cluster,
+    warn: Callable[[str], None],
+) -> Learner:
+    """Return the study's learner, or raise `InputError` if its recipe or the user's code has changed."""
+    accept_code = _check_code(study, settings, warn)
+    learner = make_learner(
+        settings, study.problem, study.path, study.load_preprocessing(), study.functions, augmented_rows, cluster
+    )
+    _check_recipe(study, run_preflight_check(learner, cluster).config)
+    accept_code()
+    return learner
+
+
+def _check_recipe(study: StudyStore, recipe: dict[str, Any]) -> None:
+    stored = {name: value for name, value in study.manifest.recipe.items() if name != CODE_DIGEST_KEY}
+    raise_if_changed(study, describe_changes(*json.loads(json.dumps([stored, recipe]))))
+
+
+def raise_if_changed(study: StudyStore, changes: list[str]) -> None:
+    if changes:
+        raise InputError(
+            f"Study {study.name!r} exists, and cannot be resumed with other data or settings: {'; '.join(changes)}. "
+            f"Undo the change, or use another `name`."
+        )
+
+
+def _check_code(study: StudyStore, settings: Settings, warn: Callable[[str], None]) -> Callable[[], None]:
     """Raise `InputError` if the user's code differs from the stored fingerprint, unless `allow_code_change` is set.
 
     Return a function that accepts the present code, to be called once that code has passed the preflight check.
@@ -41,7 +82,7 @@ def check_code(study: StudyStore, settings: Settings, warn: Callable[[str], None
         return lambda: None
     path, actual = study.path / _FILE_NAME, compute_fingerprint(functions)
     record = json.loads(path.read_bytes()) if path.exists() else {"format": 0}
-    expected = record.get("digests")
+    expected: Any = record.get("digests")
     if record["format"] < _FORMAT:
         expected, unknown_paths = upgrades.upgrade_code_record(record, study.manifest.recipe, functions, actual)
         if unknown_paths:

@@ -19,12 +19,12 @@ from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.study_store import StudyStore
 from sealtune.tuning.learners import make_learner, prepare_inputs
 from sealtune_objectives.datasets.loaders import AugmentedRows, LoaderPool, read_seeded
-from sealtune_objectives.datasets.stored_rows import IndexedRows, StoredRows
+from sealtune_objectives.datasets.stored_rows import ArrayInputs, IndexedRows, Inputs, StoredRows
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.reading import read_rows
 from sealtune_objectives.inference.schema import ColumnKind
 from sealtune_objectives.learner import Learner, Preprocessing
-from sealtune_objectives.problem import TENSOR_DIRECTORY, ArrayInputs, Inputs, Problem, TableInputs
+from sealtune_objectives.problem import TENSOR_DIRECTORY, Problem, TableInputs
 
 
 def group_by_origin(sources: list[Any]) -> dict[Origin, Any]:

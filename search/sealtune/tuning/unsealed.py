@@ -11,13 +11,14 @@ from optuna.trial import FrozenTrial
 from sealtune.data.table import Table
 from sealtune.errors import SealtuneError
 from sealtune.execution.local_cluster import LocalCluster
-from sealtune.lifecycle.inputs import prepare_learner
 from sealtune.settings import Settings
 from sealtune.splits.development import split_without_test
 from sealtune.splits.splitter import SplitOptions
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.search_state import SearchState
+from sealtune.storage.trials import is_feasible
 from sealtune.tuning.dispatcher import Dispatcher
+from sealtune.tuning.inputs import prepare_learner
 from sealtune.tuning.optimizer import build_search_options
 from sealtune.tuning.scheduler import ScheduledTrial, Scheduler
 from sealtune_objectives.inference.model import DecisionRule, Model, Schema
@@ -31,7 +32,7 @@ def tune_unsealed(table: Table, settings: Settings, functions: FunctionRegistry)
 
     def keep_best_trial(trial: ScheduledTrial) -> None:
         nonlocal best
-        if best is None or (trial.value is not None and (best.value is None or trial.value > best.value)):
+        if best is None or _rank_trial(trial) > _rank_trial(best):
             best = trial
 
     cluster = LocalCluster(settings.device, settings.workers)
@@ -45,9 +46,15 @@ def tune_unsealed(table: Table, settings: Settings, functions: FunctionRegistry)
     finished = best.to_finished_trial(learner.problem)
     if finished.record.value is None:
         raise SealtuneError(f"Every trial failed. The first: {finished.record.user_attrs['failure']}")
+    if not is_feasible(finished.record):
+        raise SealtuneError("No trial satisfies the constraints of `space`.")
     schema = Schema(preprocessing.input_kind, preprocessing.input_schema, table.classes)
     members = preprocessing.build_members(map(_cast_to_float64, finished.fold_models))
     return Predictor(Model(schema, members, DecisionRule(finished.outputs.offsets.tolist()))), finished.record
+
+
+def _rank_trial(trial: ScheduledTrial) -> tuple[bool, bool, float]:
+    return trial.value is not None, is_feasible(trial.record), trial.value or 0
 
 
 def _cast_to_float64(model: FoldModel) -> FoldModel:

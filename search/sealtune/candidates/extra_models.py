@@ -16,16 +16,13 @@ from sealtune.errors import InputError, RefusedError, SealtuneError
 from sealtune.execution.cluster import Cluster, make_runner
 from sealtune.execution.local_cluster import open_cluster
 from sealtune.guard.status import get_test_status
-from sealtune.lifecycle.inputs import start_loaders
-from sealtune.lifecycle.resume import load_checked_learner
 from sealtune.settings import Settings
 from sealtune.splits.partitions import build_stratified_folds
 from sealtune.storage import upgrades
-from sealtune.storage.extra_models import ExtraModelRecord, RefitRecord
 from sealtune.storage.study_store import StudyStore
-from sealtune.storage.trial_file import TrialOutputs
+from sealtune.storage.trial_file import ExtraModelRecord, RefitRecord, TrialOutputs
 from sealtune.storage.trials import CODE_DIGEST_ATTR, TrialMetrics
-from sealtune.tuning.code_check import CodeChangedError, get_code_digest
+from sealtune.tuning.inputs import start_loaders
 from sealtune.tuning.learners import (
     compute_refit_epoch_count,
     make_baseline,
@@ -34,9 +31,10 @@ from sealtune.tuning.learners import (
     translate_learner_errors,
 )
 from sealtune.tuning.progress import Reporter
+from sealtune.tuning.resume_checks import CodeChangedError, get_code_digest, load_checked_learner
 from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.datasets.stored_rows import IndexedRows
-from sealtune_objectives.function.in_sample import HoldoutRequiredError
+from sealtune_objectives.function.fitting import HoldoutRequiredError
 from sealtune_objectives.inference.model import Preprocessor
 from sealtune_objectives.inference.reading import read_rows
 from sealtune_objectives.learner import FoldModel, FoldResult, Job, Learner, Params, TrialModels
