@@ -16,6 +16,12 @@ Curves = dict[str, Array]
 """One value per epoch, under names such as `train_loss` and `val_loss`. Empty for a learner without epochs."""
 
 
+class TrackedRun(NamedTuple):
+    tracking_uri: str
+    experiment_id: str
+    run_id: str
+
+
 @dataclass(frozen=True)
 class Job:
     """One model to train: one fold of one trial."""
@@ -30,6 +36,8 @@ class Job:
     """If set, a network trains for exactly this many epochs, and keeps its last weights."""
     reports_epochs: bool = False
     """Whether a pruner needs an `EpochReport` for each epoch. The built-in network sends them only then."""
+    run: TrackedRun | None = field(default=None, compare=False)
+    """The trial's run, if the job's code logs to MLflow."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,10 @@ class EpochReport:
     job: Job
     epoch: int
     metrics: Mapping[str, float]
+
+
+FROZEN_NAMES_KEY = "frozen"
+"""In a `FoldModel`'s options: the names of the tensors that are probably equal in every fold and trial."""
 
 
 class FoldModel(NamedTuple):
@@ -57,6 +69,8 @@ class FoldResult:
     """`[row, class]`, for the fold's validation rows."""
     best_epoch: int | None = None
     failure: str | None = None
+    has_broken_device: bool = False
+    """Whether the failure left the worker's CUDA context unusable, as a device-side assert does."""
 
     @property
     def epoch_count(self) -> int:
@@ -135,8 +149,8 @@ class Learner(Protocol):
     def workers_per_gpu(self) -> int:
         """How many workers saturate one GPU, or 0 if it cannot use one. Valid after `run_preflight_check`."""
 
-    def run_preflight_check(self, run: Runner) -> Preflight:
-        """Raise `LearnerError` if a model could not be trained or exported."""
+    def run_preflight_check(self, run: Runner, is_minimal: bool = False) -> Preflight:
+        """Raise `LearnerError` if a model could not be trained or exported. `is_minimal` checks one set of params."""
 
     def estimate_job_seconds(self) -> float:
         """Estimate one job's duration on one core. This is never a timing, so that a study is reproducible."""

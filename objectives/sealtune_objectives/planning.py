@@ -41,6 +41,8 @@ class ExecutionPlan:
     """The reason why the worker fell back to a slower plan, or None if it did not."""
     trains_whole_jobs: bool = False
     """Whether a round lasts a whole job, because the job's code cannot pause between epochs."""
+    logs_to_mlflow: bool = False
+    """Whether each job needs the run of its trial."""
     has_resident_rows: bool = False
     """Whether a user's network reads its rows from the memory of `device`."""
     cuda_graphs: bool = False

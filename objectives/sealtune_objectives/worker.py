@@ -43,13 +43,14 @@ class Worker:
     def __init__(self) -> None:
         self.channel = Channel()
 
-    def list_devices(self) -> list[DeviceInfo]:
-        """Return the CPU, followed by each GPU."""
+    def list_devices(self, setting: str = "auto") -> list[DeviceInfo]:
+        """Return the CPU, followed by each GPU that the `device` setting allows. Probing one opens a context."""
         import torch
 
         cpu = DeviceInfo("cpu", bool(torch.cpu.get_capabilities().get("avx512_bf16")), can_compile=False)
-        n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        return [cpu, *(probe_gpu(f"cuda:{index}") for index in range(n_gpus))]
+        gpu_count = torch.cuda.device_count() if setting != "cpu" and torch.cuda.is_available() else 0
+        gpus = (f"cuda:{index}" for index in range(gpu_count))
+        return [cpu, *(probe_gpu(gpu) for gpu in gpus if setting in ("auto", "cuda", gpu))]
 
     def preload_imports(self, has_optimizer: bool = True) -> None:
         """Import torch, and with `has_optimizer` also `torch._dynamo`, which is slow and which its optimizers need."""

@@ -92,6 +92,8 @@ def tune(
     loss: Function | None = None,
     optimizer: Function | None = None,
     scheduler: Function | None = None,
+    scheduler_interval: Literal["step", "epoch"] | None = None,
+    precision: Literal["float32", "bfloat16"] | None = None,
     grad_clip: float | None = None,
     collate_fn: Function | None = None,
     eval_dataset: Any = None,
@@ -144,8 +146,8 @@ def tune(
         timeout: Seconds, or a duration such as "10m", after which baselines stop, as does the search once a trial
             is complete.
         prune: Let `pruner` stop unpromising trials. Default: True.
-        space: For each hyperparameter an Optuna distribution, a pair of bounds, a list of choices or a fixed value.
-            Or `suggest(trial)`, which returns the params of an Optuna trial.
+        space: For each hyperparameter an Optuna distribution, a tuple of bounds, a list of choices or a fixed value.
+            Or `suggest(trial)`, which suggests the params of an Optuna trial, and may return others as a dict.
         sampler: An Optuna sampler, or "tpe", "random", "qmc" or "grid". Default: "tpe".
         pruner: An Optuna pruner. It receives the pooled F1 after each fold, or with a single holdout the validation F1
             after each epoch. Default: `FoldPruner()`.
@@ -158,7 +160,9 @@ def tune(
         augment: A function that transforms each training batch. Requires `network`.
         loss: `loss(outputs, labels)`, which returns a scalar. Requires `network`. Default: cross-entropy.
         optimizer: `optimizer(module, params)`, which returns an `Optimizer`. Requires `network`. Default: Adam.
-        scheduler: `scheduler(optimizer, total_steps)`, which returns an `LRScheduler` that is stepped after each batch.
+        scheduler: `scheduler(optimizer, total_steps)`, which returns an `LRScheduler`. Requires `network`.
+        scheduler_interval: Step the scheduler after each batch ("step") or after each "epoch". Default: "step".
+        precision: "bfloat16" runs the forward pass of `network` under autocast. Default: "float32".
         grad_clip: The maximum norm of the gradient. Requires `network`.
         collate_fn: A function from a list of a Dataset's items to `(inputs, labels)`, as for a DataLoader.
         eval_dataset: The rows of `data` without random transforms, for validation, the test and the guard.

@@ -189,6 +189,9 @@ class Settings(LocaleOptions):
     loss: str | None = None
     optimizer: str | None = None
     scheduler: str | None = None
+    scheduler_interval: Literal["step", "epoch"] | None = None
+    """None means "step", and makes a new study check that the schedule suits it."""
+    precision: Literal["float32", "bfloat16"] = "float32"
     grad_clip: Annotated[float, Field(gt=0)] | None = None
     collate_fn: str | None = None
     fit: str | None = None
@@ -226,7 +229,8 @@ class Settings(LocaleOptions):
         ):
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"`{first}` and `{second}` are mutually exclusive")
-        requirements = {"gap": "time", "pickle": "fit"} | dict.fromkeys([*RECIPE_FUNCTIONS, "grad_clip"], "network")
+        requirements = {"gap": "time", "pickle": "fit", "scheduler_interval": "scheduler"}
+        requirements |= dict.fromkeys([*RECIPE_FUNCTIONS, "grad_clip"], "network")
         del requirements["collate_fn"]  # `fit` and `seal` take it too
         if self.collate_fn:
             del requirements["pickle"]  # `collate_fn` itself may be pickled
@@ -236,6 +240,10 @@ class Settings(LocaleOptions):
         for function, name in (("loss", "class_weight"), ("optimizer", "decay_form")):
             if getattr(self, function) and isinstance(self.space, dict) and name in self.space:
                 raise ValueError(f"`space.{name}` applies only to the default {function}, so it excludes `{function}`")
+        if self.precision != "float32" and not self.network:
+            raise ValueError("`precision` requires `network`")
+        if self.batch_size and not self.fit and isinstance(self.space, dict) and "batch_size" in self.space:
+            raise ValueError("`batch_size` and `space.batch_size` are mutually exclusive")
         if self.pruner and not self.prune:
             raise ValueError("`pruner` has no effect with `prune=False`")
         if self.ray and self.workers == 0:
@@ -281,6 +289,8 @@ class Settings(LocaleOptions):
         ignored |= {"baselines", "refit", "encoding", "random_split", *TEST_REPORT_SETTINGS, *_OPTUNA_SETTINGS}
         if self.fit:  # it has no effect, but a stored study may have it
             ignored.add("max_epochs")
+        if "epoch" not in (self.scheduler_interval, stored.scheduler_interval):
+            ignored.add("scheduler_interval")
         if self.standardise is None:
             ignored.add("standardise")
         return describe_changes(stored.model_dump(exclude=ignored), self.model_dump(exclude=ignored))

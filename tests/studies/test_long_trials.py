@@ -61,7 +61,7 @@ def test_interrupted_run_is_continued_unless_its_number_now_has_other_params(dat
         return writer.run_ids[0]
 
     run_id = write_running_trial(width=1)
-    open_writer().kill_running_runs()
+    open_writer().settle_runs()
     assert tracking.client.get_run(run_id).info.status == "KILLED"
     assert write_running_trial(width=1) == run_id
     assert tracking.client.get_run(run_id).info.status == "RUNNING"

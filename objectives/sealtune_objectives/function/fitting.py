@@ -1,23 +1,32 @@
 """Training and scoring of one fold with a fit function."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sealtune_objectives.function.adapters import adapt_model, add_fallbacks, as_classifier, find_input_format
 from sealtune_objectives.function.fold_data import FitContext, FitStopped, FoldData, InputSource, TableSource
+from sealtune_objectives.function.user_logging import call_in_run, discard_logs
 from sealtune_objectives.inference.members import LogitFunction, adapt_inputs
-from sealtune_objectives.inference.network import Array
+from sealtune_objectives.inference.network import Array, predict_classes
 from sealtune_objectives.inference.raw_columns import InputFormat
 from sealtune_objectives.learner import Curves, FoldModel, FoldResult, Job, LoadFunctions, Params, Trainer
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold, Problem
+from sealtune_objectives.scoring.decision import tune_offsets
+from sealtune_objectives.scoring.metrics import compute_class_f1, confusion_matrix, count_positives, f1_score
+from sealtune_objectives.scoring.uncertainty import estimate_half_width
 from sealtune_objectives.serialization.fitted_models import SerializationError, StorageFormat, serialize_model
 from sealtune_objectives.serialization.user_code import is_module
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
+
+_MAX_F1_SHORTFALL = 0.2
+_F1_AVERAGE_TOLERANCE = 0.03
+"""The function may report the macro, weighted or micro average instead of the positive class's F1."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ class FoldFitter:
             output = self.call_fit_function(context, fold, device)
             model = self.adapt_model(output, fold)
             logits = self.compute_logits(model, fold.validation)
+            check_reported_f1(output.curves, self.problem.labels[fold.validation], logits)
             result = FoldResult(job, output.curves, self.serialize_model(model) if self.stores_models else None, logits)
         yield result
 
@@ -75,7 +85,13 @@ class FoldFitter:
             partitions[prefix] = FoldData(inputs, labels, job.seed % 2**31, device, context, prefix)
         if self.stores_models:  # a baseline may run in the user's process, and must not reseed it
             seed_libraries(job.seed)
-        fitted = as_classifier(function(dict(job.params), partitions["train"], partitions["val"]))
+        call = partial(function, dict(job.params), partitions["train"], partitions["val"])
+        if job.run:
+            fitted = call_in_run(job.run, call)
+        else:
+            with discard_logs(context.record_mlflow_use) if self.stores_models else nullcontext():
+                fitted = call()
+        fitted = as_classifier(fitted)
         return FitOutput(fitted, context.curves, partitions["train"].was_matrix_accessed)
 
     def adapt_model(self, output: FitOutput, fold: Fold) -> FittedModel:
@@ -105,6 +121,29 @@ class FoldFitter:
         serialized = serialize_model(model.fitted, model.example, model.compute_logits, storage)
         serialized.parameters.options.update(model.input_format)
         return serialized
+
+
+def check_reported_f1(curves: Curves, labels: Array, logits: Array) -> None:
+    """Raise `SerializationError` if the model's best F1 is far below the last one that its function reported."""
+    if not len(curves.get("val_f1", ())):
+        return
+    reported, class_count = curves["val_f1"][-1], logits.shape[1]
+    confusion, best_confusion = (
+        confusion_matrix(labels, predict_classes(logits, offsets), class_count)
+        for offsets in (np.zeros(class_count), tune_offsets(logits, labels))
+    )
+    actual = max(f1_score(confusion), f1_score(best_confusion))
+    noise = estimate_half_width(max(count_positives(labels, class_count), 1), actual)
+    if not actual + max(noise, _MAX_F1_SHORTFALL) < reported <= 1:
+        return
+    class_f1, class_counts = compute_class_f1(confusion), confusion.sum(axis=1)
+    other_averages = class_f1.mean(), class_f1 @ class_counts / len(labels), confusion.trace() / len(labels)
+    if not np.isclose(other_averages, reported, rtol=0, atol=_F1_AVERAGE_TOLERANCE).any():
+        raise SerializationError(
+            f"it reported a validation F1 of {reported:.3f}, but the model that it returned scores {actual:.3f} on "
+            f"the same rows. The likely cause is a step that is not part of that model, such as scaling the inputs. "
+            f"Move it into the model"
+        )
 
 
 class HoldoutRequiredError(Exception):

@@ -40,6 +40,7 @@ class FitContext:
         self._journal_path = directory / "reports.jsonl"
         self._unsaved_reports: list[tuple[dict[str, float], float | None]] = []
         self._is_checkpointed = False
+        self.uses_mlflow = False
         self._curves: dict[str, list[tuple[float, float]]] = defaultdict(list)
         """The `(epoch, value)` pairs of each metric."""
 
@@ -62,6 +63,9 @@ class FitContext:
         self._save_reports()
         self._extend_curves(metrics, epoch)
         self._stop_if_cancelled()
+
+    def record_mlflow_use(self) -> None:
+        self.uses_mlflow = True
 
     def open_checkpoint_directory(self) -> Path:
         self._checkpoint_directory.mkdir(parents=True, exist_ok=True)

@@ -76,7 +76,7 @@ class FunctionLearner:
         self._options = options
         self._check: PreflightResult | None = None
 
-    def run_preflight_check(self, run: Runner) -> Preflight:
+    def run_preflight_check(self, run: Runner, is_minimal: bool = False) -> Preflight:
         """Fit and check one model. A function that an earlier run found slow is not called."""
         path = self._directory / _SLOW_FIT_FILE
         if path.exists():
@@ -94,7 +94,8 @@ class FunctionLearner:
         return _MIN_JOB_SECONDS + self.problem.n_training_rows * _SECONDS_PER_ROW
 
     def plan_execution(self, device: DeviceInfo, job_count: float, max_concurrent_jobs: int) -> ExecutionPlan:
-        return ExecutionPlan(device.device, slots=1, trains_whole_jobs=True)
+        logs_to_mlflow = bool(self._check and self._check.uses_mlflow)
+        return ExecutionPlan(device.device, slots=1, trains_whole_jobs=True, logs_to_mlflow=logs_to_mlflow)
 
     def make_trainer_factory(self) -> TrainerFactory:
         if self._check and self._check.is_pending:

@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from sealtune_objectives.function.adapters import build_unseen_rows
-from sealtune_objectives.function.fitting import FoldFitter
+from sealtune_objectives.function.fitting import FoldFitter, check_reported_f1
 from sealtune_objectives.function.fold_data import FitContext, FitStopped, FoldData, TableSource
 from sealtune_objectives.inference.network import Array, softmax
 from sealtune_objectives.inference.raw_columns import InputFormat, convert_to_matrix
@@ -45,6 +45,8 @@ class PreflightResult:
     error_message: str | None = None
     is_pending: bool = False
     """Whether the fit was stopped early, so that the first fold of the search must be checked."""
+    uses_mlflow: bool = True
+    """False only if a whole fit made no call to MLflow."""
     can_use_gpu: bool = False
     is_slow: bool = False
     """Whether the fit took too long to be repeated."""
@@ -135,6 +137,7 @@ def _check_fold(
         check_not_shared(output.fitted)
         model = fitter.adapt_model(output, fold)
         logits = fitter.compute_logits(model, fold.validation)
+        check_reported_f1(output.curves, fitter.problem.labels[fold.validation], logits)
         batches = [next(source.iter_predict_inputs(fold.validation[:count])) for count in (_MAX_COMPARED_ROWS, 1)]
         expected = [logits, logits]
         if isinstance(source, TableSource):
@@ -157,7 +160,7 @@ def _check_fold(
         return PreflightResult(f"{error}."), None
     except Exception as error:
         return PreflightResult(f"with params {dict(job.params)} it raised\n{_format_user_traceback(error)}"), None
-    check = PreflightResult(can_use_gpu=is_module(output.fitted), is_slow=is_slow)
+    check = PreflightResult(uses_mlflow=context.uses_mlflow, can_use_gpu=is_module(output.fitted), is_slow=is_slow)
     return check, FoldResult(job, output.curves, stored, logits)
 
 

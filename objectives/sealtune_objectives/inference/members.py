@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from .model import MemberKind, Parameters
-from .network import Array, compute_mlp_logits
+from .network import LOGIT_CORRECTION, Array, apply_logit_correction, compute_mlp_logits
 from .raw_columns import InputFormat, apply_fallbacks, convert_to_matrix
 from .tensors import flatten_inputs
 
@@ -136,8 +136,6 @@ def _load_pickled_module(parameters: Parameters) -> LogitFunction:
 
 
 def _correct_logits(model: LogitFunction, parameters: Parameters) -> LogitFunction:
-    from .program import LOGIT_CORRECTION, apply_logit_correction
-
     if (correction := parameters.tensors.get(LOGIT_CORRECTION)) is None:
         return model
     return lambda inputs: apply_logit_correction(model(inputs), correction)

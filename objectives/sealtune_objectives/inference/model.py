@@ -119,7 +119,7 @@ class Model:
         return replace(self, members=members, inherited_digest=None)
 
     def to_files(self) -> dict[str, bytes]:
-        """Return the content of each file by relative path. Equal configs and payloads are stored once."""
+        """Return the content of each file by relative path. Shared configs, payloads and tensors are stored once."""
         configs: list[Any] = []
         payloads: list[bytes] = []
         members = []
@@ -146,6 +146,8 @@ class Model:
             description["collate_fn"] = self.collate_fn.options
             files[_COLLATE_FILE] = self.collate_fn.payload
         tensors = flatten_weights([member.parameters.tensors for member in self.members])
+        if self.format > 3:
+            description["aliases"] = _remove_shared_tensors(tensors)
         return files | {
             DESCRIPTION_FILE: json.dumps(description, sort_keys=True).encode(),
             _TENSOR_FILE: safetensors.numpy.save(tensors),
@@ -156,7 +158,9 @@ class Model:
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "Model":
         description = json.loads(files[DESCRIPTION_FILE])
-        tensors = unflatten_weights(safetensors.numpy.load(files[_TENSOR_FILE]))
+        stored_tensors = safetensors.numpy.load(files[_TENSOR_FILE])
+        stored_tensors |= {alias: stored_tensors[name] for alias, name in description.get("aliases", {}).items()}
+        tensors = unflatten_weights(stored_tensors)
         members = []
         for index, stored in enumerate(description["members"]):
             config = description["configs"][stored["preprocessor"]["config"]]
@@ -180,6 +184,16 @@ class Model:
             collate_fn=collate_fn,
             format=description["format"],
         )
+
+
+def _remove_shared_tensors(tensors: Weights) -> dict[str, str]:
+    """Keep one name for each array object in `tensors`. Return the kept name by each removed one."""
+    kept_names: dict[int, str] = {}
+    names = {name: kept_names.setdefault(id(tensors[name]), name) for name in sorted(tensors)}
+    aliases = {alias: name for alias, name in names.items() if alias != name}
+    for alias in aliases:
+        del tensors[alias]
+    return aliases
 
 
 def _intern_value(values: list[Any], value: Any) -> int:

@@ -13,6 +13,8 @@ Batch norm is folded into the weight and bias on export. Optional `"embedding.*"
 first layer: see `_embed_inputs`.
 """
 
+LOGIT_CORRECTION = "sealtune.tilt"
+"""The key in `Weights` of the bias that class weighting added to the outputs."""
 NORM_EPSILON = 1e-5
 _ROWS_PER_BATCH = 1024  # keeps activations in the CPU cache
 
@@ -88,3 +90,7 @@ def softmax(logits: Array) -> Array:
 def predict_classes(logits: Array, offsets: Array) -> Array:
     """Return each row's class index. With two classes, offsets `[0, -logit(t)]` apply the threshold `t`."""
     return np.asarray((logits + offsets).argmax(axis=1))
+
+
+def apply_logit_correction(logits: Array, correction: Array) -> Array:
+    return np.asarray(logits - np.pad(correction, (logits.shape[1] - len(correction), 0)))

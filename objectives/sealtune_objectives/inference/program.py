@@ -9,8 +9,6 @@ import torch
 
 from .network import Array, Weights
 
-LOGIT_CORRECTION = "sealtune.tilt"
-"""The key in `Weights` of the bias that class weighting added to the outputs."""
 _MAX_ROWS_PER_BATCH, _MAX_ELEMENTS_PER_BATCH = 1024, 1_000_000
 
 
@@ -38,10 +36,6 @@ def compute_module_logits(module: Callable[..., torch.Tensor], inputs: Iterable[
 
 def convert_to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.copy())
-
-
-def apply_logit_correction(logits: Array, correction: Array) -> Array:
-    return np.asarray(logits - np.pad(correction, (logits.shape[1] - len(correction), 0)))
 
 
 def load_program(program: bytes, weights: Weights) -> torch.nn.Module:

@@ -51,7 +51,7 @@ class MlpLearner:
         self._directory = directory
         self._config = config
 
-    def run_preflight_check(self, run: Runner) -> Preflight:
+    def run_preflight_check(self, run: Runner, is_minimal: bool = False) -> Preflight:
         return Preflight(asdict(self._config) | {"optimiser": "muon", "embedding_size": self._basis.embedding_size})
 
     def estimate_job_seconds(self) -> float:

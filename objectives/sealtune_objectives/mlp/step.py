@@ -5,7 +5,6 @@ matrices, and Adam with per-tensor step sizes for the rest.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +25,7 @@ from sealtune_objectives.mlp.network import (
     pack_parameters,
     unpack_parameters,
 )
-from sealtune_objectives.training.curves import cross_entropy
+from sealtune_objectives.training.curves import cross_entropy, map_tensors
 
 BETA1, BETA2, EPSILON = 0.9, 0.99, 1e-8
 MUON_RATE = 0.4  # multiplied by the learning rate and the square root of the matrix's larger dimension
@@ -168,18 +167,6 @@ class Constants(NamedTuple):
     averaging_rate: Tensor
     compute_dtype: torch.dtype
     """The dtype of matrix products and activations, which may be bfloat16."""
-
-
-def map_tensors(function: Callable[[Tensor], object], value: Any) -> Any:
-    """Apply `function` to each tensor in nested dicts, lists and tuples, and return the results nested alike."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
 
 
 def collect_tensors(value: Any) -> list[Tensor]:

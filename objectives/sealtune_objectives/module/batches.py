@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 def shuffle_rows(task: Task, job: Job, epoch: int) -> Array:
     """Return row indices `[step, row]`. The last batch is filled from the first, so it never has a single row."""
     permutation = np.random.default_rng([job.seed, epoch]).permutation(task.problem.folds[job.fold].train)
-    return np.resize(permutation, (task.config.count_steps(len(permutation)), task.config.batch_size))
+    return np.resize(permutation, (task.count_batches(job), task.get_batch_size(job.params)))
 
 
 class FoldBatches:
@@ -41,8 +41,8 @@ class FoldBatches:
         self._device = device
         self._fold = task.problem.folds[job.fold]
         self._labels = task.problem.labels.astype(np.int64)
-        self.steps_per_epoch = task.config.count_steps(len(self._fold.train))
-        is_large = task.config.batch_size * task.builder.row_element_count >= _MIN_PREFETCHED_ELEMENTS
+        self.steps_per_epoch = task.count_batches(job)
+        is_large = task.get_batch_size(job.params) * task.builder.row_element_count >= _MIN_PREFETCHED_ELEMENTS
         self._prefetch_count = _PREFETCH_THREAD_COUNT if is_large and device != "cpu" else 0
         validation = self._fold.validation
         self._validation_order = (
@@ -130,9 +130,9 @@ class ResidentBatches:
         self._rows = rows
         self._training_inputs = rows.training[job.fold]
         self._shuffle = functools.partial(shuffle_rows, task, job)
-        self.steps_per_epoch = task.config.count_steps(len(fold.train))
+        self.steps_per_epoch = task.count_batches(job)
         self._batch_indices = torch.empty(
-            self.steps_per_epoch, task.config.batch_size, dtype=torch.int64, device=device
+            self.steps_per_epoch, task.get_batch_size(job.params), dtype=torch.int64, device=device
         )
         self._step = torch.zeros(1, dtype=torch.int64, device=device)
         self._example_indices = torch.tensor(np.resize(fold.train, 2), dtype=torch.int64, device=device)

@@ -26,7 +26,7 @@ class GraphError(Exception):
 
 
 class CudaSlot:
-    """A stream, a generator state and a memory pool, which one job uses at a time.
+    """A stream and a generator state, which one job uses at a time, and that job's memory pool.
 
     Graphs that shared a generator state would race on its offset.
     """
@@ -36,7 +36,7 @@ class CudaSlot:
         self._stream.wait_stream(torch.cuda.current_stream(device))  # which uploads the rows
         self._generator = torch.cuda.default_generators[self._stream.device_index]
         self._generator_state = self._generator.clone_state()
-        self._pool: Any = torch.cuda.MemPool()
+        self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     @contextmanager
@@ -57,6 +57,8 @@ class CudaSlot:
                 group["capturable"] = True
             elif "fused" in group:
                 group.update(fused=True, foreach=False)
+        if optimizer.state:  # a restored step count may be on the CPU
+            optimizer.load_state_dict(optimizer.state_dict())
 
     def capture(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         """Run `function` as a new graph. Return its outputs, and a function that recomputes them in place."""
@@ -64,7 +66,7 @@ class CudaSlot:
         self._graphs.append(graph)
         gc.disable()  # a finalizer that calls CUDA would invalidate the capture
         try:
-            graph.capture_begin(self._pool.id)  # `torch.cuda.graph` would also synchronize all other slots
+            graph.capture_begin(self._pool)  # `torch.cuda.graph` would also synchronize all other slots
             outputs = function()
             graph.capture_end()
         finally:
@@ -77,6 +79,7 @@ class CudaSlot:
         self._stream.synchronize()
         while self._graphs:
             self._graphs.pop().reset()
+        self._pool = torch.cuda.graph_pool_handle()  # torch cannot reuse a pool whose graphs have all been reset
 
 
 class ConcurrentTrainer:

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 
 from sealtune_objectives.inference.model import Parameters
-from sealtune_objectives.inference.program import LOGIT_CORRECTION, apply_logit_correction, compute_module_logits
+from sealtune_objectives.inference.network import LOGIT_CORRECTION, apply_logit_correction
+from sealtune_objectives.inference.program import compute_module_logits
 from sealtune_objectives.learner import Params, TrialModels
+from sealtune_objectives.module.recipe import widen_trainable_weights
 from sealtune_objectives.module.task import ExportedNetwork, Task
 from sealtune_objectives.problem import LearnerError
 from sealtune_objectives.serialization.graph import FlatInputs, export_graph, get_state, set_state
@@ -45,7 +47,8 @@ def build_for_export(task: Task, params: Params) -> FlatInputs:
     builder = task.builder
     function = builder.load_functions()["network"]
     seed_libraries(_EXPORT_SEED)
-    network = FlatInputs(builder.build(function, params), builder.structure, builder.shapes).cpu().eval()
+    module = widen_trainable_weights(builder.build(function, params))
+    network = FlatInputs(module, builder.structure, builder.shapes).cpu().eval()
     if any(map(torch.nn.parameter.is_lazy, get_state(network).values())):
         compute_module_logits(network, task.load_examples().values())
     return network

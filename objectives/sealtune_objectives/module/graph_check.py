@@ -30,13 +30,10 @@ def check_graphs(task: Task, plan: ExecutionPlan, variants: list[Params]) -> int
     A failed capture can leave CUDA unusable, so this must run in a process that trains nothing afterwards.
     """
     configure_torch(plan.device)
-    fold, batch_size = task.problem.folds[0], task.config.batch_size
-    total_steps = task.config.max_epochs * task.config.count_steps(len(fold.train))
-    short_task = replace(
-        task,
-        problem=replace(task.problem, folds=(Fold(fold.train[: _STEPS_PER_EPOCH * batch_size], fold.validation),)),
-        config=replace(task.config, max_epochs=max(total_steps // _STEPS_PER_EPOCH, _EPOCH_COUNT)),
-    )
+    fold = task.problem.folds[0]
+    row_count = _STEPS_PER_EPOCH * max(map(task.get_batch_size, variants))
+    short_task = task.with_small_fold(Fold(fold.train[:row_count], fold.validation))
+    short_task = replace(short_task, config=replace(task.config, max_epochs=max(task.config.max_epochs, _EPOCH_COUNT)))
     # There are more jobs than slots, so that a slot is also reused.
     all_params = [variants[index % len(variants)] for index in range(max(len(variants), _SLOT_COUNT + 1))]
     jobs = [Job(index, 0, params, seed=index, epoch_count=_EPOCH_COUNT) for index, params in enumerate(all_params)]

@@ -31,7 +31,7 @@ from sealtune_objectives.learner import (
     TrainerFactory,
     TrialModels,
 )
-from sealtune_objectives.module.task import Builder, EncodedRows, Task
+from sealtune_objectives.module.task import Builder, EncodedRows, LoopSettings, Task
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 from sealtune_objectives.problem import Fold, LearnerError, Problem
 from sealtune_objectives.serialization.pickled_models import decode_pickle, encode_pickle, get_pickle_path
@@ -68,7 +68,9 @@ class ModuleOptions:
     """The function settings that the user set."""
     load_collate_fn: Callable[[], Parameters | None] = lambda: None
     allow_pickle: bool = False
-    grad_clip: float | None = None
+    loop: LoopSettings = LoopSettings()  # noqa: RUF009 - it is immutable
+    checks_schedule: bool = False
+    """Whether to refuse a schedule that seems to be meant for epochs."""
     cuda_graphs: bool = False
     searched_values: Mapping[str, Collection[Any]] = field(default_factory=dict)
     """The bounds or choices of each searched hyperparameter that only the user's code can apply."""
@@ -91,11 +93,13 @@ class ModuleLearner:
         """The GPU memory of one job, if concurrent CUDA graphs passed their check."""
         self._graph_failure: str | None = None
 
-    def run_preflight_check(self, run: Runner) -> Preflight:
+    def run_preflight_check(self, run: Runner, is_minimal: bool = False) -> Preflight:
         """Take each variant through a training step, export, storage and loading, with the code that a trial uses."""
         task, options = self._task, self._options
         steps = self._list_preflight_steps(self._select_preflight_rows())
-        report = run(_check_network, os.getpid(), steps, options.preflight_params, options.searched_values)
+        variants = options.preflight_params[:1] if is_minimal else options.preflight_params
+        searched_values = {} if is_minimal else options.searched_values
+        report = run(_check_network, os.getpid(), steps, variants, searched_values, options.checks_schedule)
         if isinstance(report, str):
             raise LearnerError(f"The network cannot be used: {report}")
         parameter_count, ignored_names, output_count = report
@@ -163,7 +167,7 @@ class ModuleLearner:
         return ExecutionPlan(
             device.device,
             slots=1,
-            bfloat16=not is_cpu and device.has_bfloat16,
+            bfloat16=self._options.loop.bfloat16,
             has_resident_rows=self._count_resident_bytes() <= max_bytes,
         )
 
@@ -213,21 +217,12 @@ class ModuleLearner:
         The first trains on the CPU, on stored rows, so that its outputs depend on the params alone. If the search
         trains on another device or rereads the user's Dataset, a second does so with one full batch.
         """
-        task, batch_size = self._task, self._task.config.batch_size
-        # An epoch of these tasks is one step, and a scheduler should receive the `total_steps` of a real fold.
-        total_steps = task.config.max_epochs * task.config.count_steps(self.problem.n_training_rows)
-        task = replace(task, config=replace(task.config, max_epochs=total_steps))
-        first = replace(
-            task,
-            problem=replace(self.problem, folds=(Fold(rows, rows),)),
-            config=replace(task.config, batch_size=min(batch_size, len(rows))),
-            training_rows=[task.validation_rows],
-        )
-        steps = [(first, ExecutionPlan("cpu", slots=1))]
+        task = self._task
+        first = replace(task.with_small_fold(Fold(rows, rows)), training_rows=[task.validation_rows])
+        steps = [(first, ExecutionPlan("cpu", slots=1, bfloat16=task.loop.bfloat16))]
         plan = self._plan_eager_execution(self._options.choose_device(self))
         if plan.device != "cpu" or self._options.augmented_rows:
-            fold = Fold(self.problem.folds[0].train[:batch_size], rows)
-            steps.append((replace(task, problem=replace(self.problem, folds=(fold,))), plan))
+            steps.append((task.with_small_fold(Fold(self.problem.folds[0].train, rows)), plan))
         return steps
 
     @cached_property
@@ -268,7 +263,7 @@ class ModuleLearner:
         if options.has_default_batch_size and (is_dataset or builder.row_element_count > _LARGE_ROW_ELEMENTS):
             config = replace(config, batch_size=min(config.batch_size, _LARGE_ROW_BATCH_SIZE))
         return Task(
-            problem, builder, config, training_rows, validation_rows, options.grad_clip, collated, options.allow_pickle
+            problem, builder, config, training_rows, validation_rows, options.loop, collated, options.allow_pickle
         )
 
     @property
@@ -281,10 +276,10 @@ class ModuleLearner:
 
 
 # The functions below run in a worker, so that only the worker imports torch.
-def _check_network(driver_pid: int, steps: Any, variants: list[Params], searched_values: Any) -> Any:
+def _check_network(driver_pid: int, *arguments: Any) -> Any:
     from sealtune_objectives.module.preflight import check_network
 
-    return check_network(steps, variants, searched_values, uses_new_process=os.getpid() != driver_pid)
+    return check_network(os.getpid() != driver_pid, *arguments)
 
 
 def _export_trial(task: Task, trial: TrialModels) -> Any:

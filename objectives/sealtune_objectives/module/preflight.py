@@ -3,6 +3,7 @@
 import hashlib
 import math
 import traceback
+import warnings
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -19,7 +20,12 @@ from sealtune_objectives.inference.program import compute_module_logits
 from sealtune_objectives.inference.tensors import NamedArrays
 from sealtune_objectives.learner import FoldModel, Job, Params, Runner
 from sealtune_objectives.module.export import build_for_export, export_network
-from sealtune_objectives.module.recipe import Loss, get_optimizer_settings, prefers_correct_logits
+from sealtune_objectives.module.recipe import (
+    Loss,
+    check_schedule_length,
+    get_optimizer_settings,
+    prefers_correct_logits,
+)
 from sealtune_objectives.module.task import NetworkReport, Task
 from sealtune_objectives.module.training import FoldTraining
 from sealtune_objectives.planning import ExecutionPlan
@@ -45,7 +51,11 @@ class _PreflightError(Exception):
 
 
 def check_network(
-    steps: Steps, variants: list[Params], searched_values: Mapping[str, Collection[Any]], uses_new_process: bool
+    uses_new_process: bool,
+    steps: Steps,
+    variants: list[Params],
+    searched_values: Mapping[str, Collection[Any]],
+    checks_schedule: bool,
 ) -> NetworkReport | str:
     """Train, export, store and load one variant of each behavior. Return an error message on failure."""
     checks: dict[str, _VariantCheck] = {}
@@ -67,6 +77,8 @@ def check_network(
     try:
         with preserve_random_state(), open_loading_runner(uses_new_process, "torch.export") as run:
             distinct = {check.behavior: check for check in map(get_check, variants)}
+            for check in distinct.values() if checks_schedule else ():
+                check.check_schedule()
             parameter_counts = [check.check_stored_network(run) for check in distinct.values()]
             ignored_names = tuple(name for name, values in searched_values.items() if not has_effect(name, values))
     except LearnerError as error:
@@ -89,6 +101,13 @@ class _VariantCheck:
         # The optimizer's settings count as well as the outputs, because a warm-up can make the first step a no-op.
         description = repr((state.network, get_optimizer_settings(state.optimizer), self._outputs))
         self.behavior = hashlib.sha256(description.encode()).hexdigest()
+
+    def check_schedule(self) -> None:
+        task, plan = self._steps[0]
+        if "scheduler" in self._builder.function_names:
+            with self._translate_errors(), warnings.catch_warnings(action="ignore"):  # the optimizer takes no step
+                job = Job(0, 0, self.params, _TRAINING_SEED)
+                check_schedule_length(FoldTraining(task, plan, job).state.scheduler, task.count_scheduler_steps(job))
 
     def check_stored_network(self, run: Runner) -> int:
         """Train one step as the search does, and store and load the result. Return the number of parameters."""
@@ -129,7 +148,7 @@ class _VariantCheck:
             raise LearnerError(f"{self.current_step} raised {_format_exception(error)}") from None
 
     def _train(self, task: Task, plan: ExecutionPlan) -> FoldTraining:
-        batch_size = task.config.batch_size
+        batch_size = task.get_batch_size(self.params)
 
         def check_module(module: Any) -> None:
             if not isinstance(module, nn.Module):
@@ -139,6 +158,8 @@ class _VariantCheck:
             self.current_step = f"training the result of {self._call} on {plan.device} on a batch of shape {shapes}"
 
         self.current_step = self._call
+        if plan.device != "cpu":  # pinned memory would open a context on the first GPU
+            torch.cuda.set_device(plan.device)
         training = FoldTraining(task, plan, Job(0, 0, self.params, _TRAINING_SEED), None, check_module)
         with training.state.network.register_forward_hook(self._check_outputs):
             training.start_epoch()
@@ -147,11 +168,12 @@ class _VariantCheck:
             self.current_step = f"evaluating the result of {self._call} after a training step"
             if task.collated:
                 self.current_step += ", on rows that are collated one at a time and include the shortest and longest,"
+            training.set_optimizer_mode("eval")
             losses = training.validate()[:2].tolist()
         if not np.isfinite(losses).all():
             raise _PreflightError(
                 f"gave a training loss of {losses[0]:.3g} and a validation loss of {losses[1]:.3g}. Check for NaN or "
-                f"infinite inputs, which `standardise=True` replaces in a single array, and for float16 weights"
+                f"infinite inputs, which `standardise=True` replaces in a single array"
             )
         if plan.device == "cpu" and training.state.loss:
             _check_loss(training.state.loss, self._row_shape)

@@ -1,4 +1,4 @@
-"""The loss and the optimizer of a user's network: the user's own, or the defaults."""
+"""The loss, the optimizer and the scheduler of a user's network: the user's own, or the defaults."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,17 @@ from sealtune_objectives.learner import Params
 from sealtune_objectives.problem import LearnerError
 
 Loss = Callable[[Any, Tensor], Tensor]
+_MIN_RATE_FRACTION = 0.01
+
+
+def widen_trainable_weights(module: nn.Module) -> nn.Module:
+    """Convert 16-bit tensors to float32 if any of them is trained, because small updates would be rounded away."""
+    tensors = [*module.parameters(), *module.buffers()]
+    narrow = [tensor for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)]
+    if any(tensor.requires_grad for tensor in narrow):
+        for tensor in narrow:
+            tensor.data = tensor.data.float()
+    return module
 
 
 def make_default_loss(class_weights: Tensor) -> Loss:
@@ -98,6 +109,23 @@ def check_scheduler(scheduler: Any) -> None:
         raise LearnerError(
             f"`scheduler` returned {type(scheduler).__name__}, expected a torch.optim.lr_scheduler.LRScheduler."
         )
+
+
+def check_schedule_length(scheduler: Any, total_steps: int) -> None:
+    """Step `scheduler` through a tenth of its steps, and raise `LearnerError` if the learning rate collapses."""
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        return
+    peak = 0.0
+    for step in range(total_steps // 10 + 1):
+        rate = max(float(group["lr"]) for group in scheduler.optimizer.param_groups)
+        peak = max(peak, rate)
+        if rate < _MIN_RATE_FRACTION * peak:
+            raise LearnerError(
+                f"`scheduler` lowers the learning rate from {peak:.3g} to {rate:.3g} within {step} of {total_steps} "
+                f"batches. If it is meant to be stepped once per epoch, set `scheduler_interval='epoch'`, and "
+                f"otherwise `scheduler_interval='step'`."
+            )
+        scheduler.step()
 
 
 def get_optimizer_settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,8 +15,8 @@ from sealtune_objectives.datasets.tensor_inputs import CollatedRows
 from sealtune_objectives.inference.model import MemberKind, Parameters
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import NamedArrays, Structure, unflatten_inputs
-from sealtune_objectives.learner import LoadFunctions, Params
-from sealtune_objectives.problem import Problem
+from sealtune_objectives.learner import Job, LoadFunctions, Params
+from sealtune_objectives.problem import Fold, Problem
 from sealtune_objectives.training.config import TrainingConfig
 
 _MAX_ELEMENTS_PER_CHUNK = 4_000_000
@@ -82,6 +82,13 @@ class Builder:
         return {name: value for name, value in params.items() if name not in self.standard_param_names}
 
 
+class LoopSettings(NamedTuple):
+    grad_clip: float | None = None
+    steps_scheduler_by_epoch: bool = False
+    bfloat16: bool = False
+    """Whether the forward pass runs under autocast."""
+
+
 @dataclass(frozen=True)
 class Task:
     problem: Problem
@@ -90,11 +97,31 @@ class Task:
     training_rows: list[Rows]
     """One entry per fold, because target encodings differ between folds."""
     validation_rows: Rows
-    grad_clip: float | None = None
+    loop: LoopSettings = LoopSettings()  # noqa: RUF009 - it is immutable
     collated: CollatedRows | None = None
     """Set if there is a `collate_fn`. The other rows are then its items."""
     allow_pickle: bool = False
     """Whether the pickle of a network with a `collate_fn` may refer to data."""
+    schedule_row_count: int | None = None
+    """The training rows that the schedule is meant for, if a check has replaced the fold with a smaller one."""
+
+    def get_batch_size(self, params: Params) -> int:
+        return min(int(params.get("batch_size", self.config.batch_size)), self.problem.n_training_rows)
+
+    def count_batches(self, job: Job) -> int:
+        """Return the number of batches in one epoch of `job`."""
+        return math.ceil(len(self.problem.folds[job.fold].train) / self.get_batch_size(job.params))
+
+    def count_scheduler_steps(self, job: Job) -> int:
+        if self.loop.steps_scheduler_by_epoch:
+            return self.config.max_epochs
+        row_count = self.schedule_row_count or len(self.problem.folds[job.fold].train)
+        return self.config.max_epochs * math.ceil(row_count / job.params.get("batch_size", self.config.batch_size))
+
+    def with_small_fold(self, fold: Fold) -> "Task":
+        """Return a task for a check, which trains on `fold` alone but has the schedule of a real fold."""
+        problem = replace(self.problem, folds=(fold,))
+        return replace(self, problem=problem, schedule_row_count=self.problem.n_training_rows)
 
     def iter_model_inputs(self, indices: Array) -> Iterator[NamedArrays]:
         """Yield the rows at `indices`, which must fit in memory, in the batches that the stored model would get."""

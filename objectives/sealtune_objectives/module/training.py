@@ -1,9 +1,8 @@
 """The training loop for a user's `nn.Module`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,17 +11,16 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from sealtune_objectives.datasets.encoded_problem import compute_class_weights, compute_logit_correction
 from sealtune_objectives.inference.model import Parameters
-from sealtune_objectives.inference.network import Array
-from sealtune_objectives.inference.program import LOGIT_CORRECTION, apply_logit_correction
+from sealtune_objectives.inference.network import LOGIT_CORRECTION, Array, apply_logit_correction
 from sealtune_objectives.inference.tensors import as_array, flatten_inputs, unflatten_inputs
-from sealtune_objectives.learner import EpochReport, FoldModel, FoldResult, Job, Trainer
+from sealtune_objectives.learner import FROZEN_NAMES_KEY, EpochReport, FoldModel, FoldResult, Job, Trainer
 from sealtune_objectives.module import recipe
 from sealtune_objectives.module.batches import FoldBatches, ResidentBatches, ResidentRows
 from sealtune_objectives.module.task import Task
 from sealtune_objectives.planning import ExecutionPlan
-from sealtune_objectives.serialization.graph import FlatInputs, get_state, set_state
+from sealtune_objectives.serialization.graph import FlatInputs, get_state, list_frozen_names, set_state
 from sealtune_objectives.training.checkpoints import Checkpointer
-from sealtune_objectives.training.curves import compute_validation_f1
+from sealtune_objectives.training.curves import compute_validation_f1, map_tensors
 from sealtune_objectives.training.early_stopping import CURVE_NAMES, RunningJob
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
 
@@ -63,6 +61,7 @@ def train_fold(training: "FoldTraining") -> Iterator[EpochReport | FoldResult | 
                 yield None
         state.step = 0
 
+        training.set_optimizer_mode("eval")
         device_metrics = training.validate()
         yield None
         metrics = device_metrics.tolist()
@@ -70,12 +69,11 @@ def train_fold(training: "FoldTraining") -> Iterator[EpochReport | FoldResult | 
         report = EpochReport(job, epoch, dict(zip(CURVE_NAMES, metrics, strict=True)))
         if running.record_epoch(metrics):
             training.save_best_weights()
-        if isinstance(state.scheduler, ReduceLROnPlateau):
-            state.scheduler.step(report.metrics["val_loss"])
         yield report
         if result := running.get_result(training.export_best):
             yield result
             return
+        training.step_epoch_scheduler(report.metrics)
 
 
 @dataclass
@@ -97,15 +95,16 @@ class FoldState:
     """Each finished epoch's value of each of `CURVE_NAMES`."""
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
-    def move_to(self, device: str) -> None:
-        """Move a state that was saved on the CPU to a GPU."""
-        if self.loss_sum.device == torch.device(device):
-            return
-        for part in (self.network, self.loss, self.augment):
-            if isinstance(part, nn.Module):
-                part.to(device)
-        self.optimizer.load_state_dict(self.optimizer.state_dict())  # moves its state to the parameters' device
-        self.loss_sum = self.loss_sum.to(device)
+    def move_to(self, device: str, initial_groups: list[dict[str, Any]]) -> None:
+        """Adapt a state that was saved on another device, or with the optimizer flags of CUDA graphs."""
+        for group, initial in zip(self.optimizer.param_groups, initial_groups, strict=False):
+            group.update({name: initial[name] for name in initial.keys() & {"capturable", "fused", "foreach"}})
+        if self.loss_sum.device != torch.device(device):
+            for part in (self.network, self.loss, self.augment):
+                if isinstance(part, nn.Module):
+                    part.to(device)
+            self.optimizer.load_state_dict(self.optimizer.state_dict())  # moves its state to the parameters' device
+            self.loss_sum = self.loss_sum.to(device)
 
 
 class FoldTraining:
@@ -125,8 +124,10 @@ class FoldTraining:
         self.job = job
         self.batches = ResidentBatches(task, job, rows) if rows else FoldBatches(task, job, plan.device)
         self.checkpointer = Checkpointer(job.checkpoint_directory, plan.device)
-        self.state: FoldState = self.checkpointer.restore(self._create_state(check_module))
-        self.state.move_to(plan.device)
+        initial_state = self._create_state(check_module)
+        initial_groups = [dict(group) for group in initial_state.optimizer.param_groups]
+        self.state: FoldState = self.checkpointer.restore(initial_state)
+        self.state.move_to(plan.device, initial_groups)
         self._parameters = list(self.state.network.parameters())
         class_weights = compute_class_weights(task.problem, job.params["class_weight"])
         default_loss = recipe.make_default_loss(torch.tensor(class_weights, device=plan.device).float())
@@ -138,6 +139,7 @@ class FoldTraining:
         seed_libraries(self.job.seed)
         module = task.builder.build(functions["network"], params)
         check_module(module)
+        recipe.widen_trainable_weights(module)
         frozen_layers = _list_frozen_layers(module)
         network = FlatInputs(module, task.builder.structure, task.builder.shapes).to(device)
         with torch.no_grad():  # initializes lazy layers, because the optimizer needs each parameter's shape
@@ -149,7 +151,7 @@ class FoldTraining:
         recipe.check_optimizer(optimizer, module)
         scheduler = None
         if "scheduler" in functions:
-            total_steps = task.config.max_epochs * self.batches.steps_per_epoch
+            total_steps = task.count_scheduler_steps(self.job)
             scheduler = recipe.call_factory(
                 "scheduler(optimizer, total_steps)", functions["scheduler"], optimizer, total_steps
             )
@@ -171,27 +173,39 @@ class FoldTraining:
         state.network.train()
         for layer in state.frozen_layers:
             layer.training = False
+        self.set_optimizer_mode("train")
         if state.step == 0:
             state.loss_sum.zero_()
+
+    def set_optimizer_mode(self, mode: Literal["train", "eval"]) -> None:
+        """Call the optimizer's own method, if it has one. A schedule-free optimizer then exchanges the weights."""
+        if method := getattr(self.state.optimizer, mode, None):
+            method()
 
     def update_weights(self) -> None:
         inputs, labels = self.batches.load_next_batch(self.state.collate_fn)
         inputs = self._augment_inputs(inputs)
-        with self._autocast():
-            loss = self._compute_loss(self.state.network(*inputs), labels)
+        loss = self._compute_loss(self._compute_outputs(inputs), labels)
         loss.backward()
-        if self.task.grad_clip:
-            nn.utils.clip_grad_norm_(self._parameters, self.task.grad_clip)
+        if self.task.loop.grad_clip:
+            nn.utils.clip_grad_norm_(self._parameters, self.task.loop.grad_clip)
         self.state.optimizer.step()
         for parameter in self._parameters:
             parameter.grad = None
         self.state.loss_sum += loss.detach().reshape(())
 
     def step_scheduler(self) -> None:
-        if self.state.scheduler and not isinstance(
-            self.state.scheduler, ReduceLROnPlateau
-        ):  # which steps once per epoch
-            self.state.scheduler.step()
+        """Step a scheduler that is stepped after each batch."""
+        scheduler = self.state.scheduler
+        if scheduler and not (self.task.loop.steps_scheduler_by_epoch or isinstance(scheduler, ReduceLROnPlateau)):
+            scheduler.step()
+
+    def step_epoch_scheduler(self, metrics: Mapping[str, float]) -> None:
+        scheduler = self.state.scheduler
+        if isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step(metrics["val_f1" if scheduler.mode == "max" else "val_loss"])
+        elif scheduler and self.task.loop.steps_scheduler_by_epoch:
+            scheduler.step()
 
     @torch.no_grad()
     def validate(self) -> Tensor:
@@ -199,9 +213,8 @@ class FoldTraining:
         self.state.network.eval()
         logits, labels, losses = [], [], []
         for batch in self.batches.iter_validation_batches():
-            with self._autocast():
-                outputs = self.state.network(*batch.inputs)
-                losses.append(self._compute_loss(outputs, batch.labels).reshape(()).float() * len(outputs))
+            outputs = self._compute_outputs(batch.inputs)
+            losses.append(self._compute_loss(outputs, batch.labels).reshape(()).float() * len(outputs))
             logits.append(_convert_to_logits(outputs))
             labels.append(batch.labels)
         all_labels = torch.cat(labels)[None, None]
@@ -228,7 +241,8 @@ class FoldTraining:
         weights = {name: as_array(tensor) for name, tensor in self.state.best_weights.items()} | {
             LOGIT_CORRECTION: correction
         }
-        return FoldModel("torch_export", Parameters(weights)), apply_logit_correction(logits, correction)
+        parameters = Parameters(weights, options={FROZEN_NAMES_KEY: list_frozen_names(self.state.network)})
+        return FoldModel("torch_export", parameters), apply_logit_correction(logits, correction)
 
     def _augment_inputs(self, inputs: list[Tensor]) -> list[Tensor]:
         if self.state.augment is None:
@@ -238,10 +252,13 @@ class FoldTraining:
         augmented = flatten_inputs(self.state.augment(structured))
         return [augmented[name] for name in builder.shapes]
 
-    def _autocast(self) -> AbstractContextManager[Any]:
+    def _compute_outputs(self, inputs: list[Tensor]) -> Any:
+        """Run the forward pass. The loss gets float32 outputs, because some losses raise under autocast."""
         if not self.plan.bfloat16:
-            return nullcontext()
-        return torch.autocast(torch.device(self.plan.device).type, torch.bfloat16, cache_enabled=False)
+            return self.state.network(*inputs)
+        with torch.autocast(torch.device(self.plan.device).type, torch.bfloat16, cache_enabled=False):
+            outputs = self.state.network(*inputs)
+        return map_tensors(lambda tensor: tensor.float() if tensor.dtype == torch.bfloat16 else tensor, outputs)
 
 
 def _convert_to_logits(outputs: Tensor) -> Tensor:

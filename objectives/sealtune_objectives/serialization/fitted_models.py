@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 from sealtune_objectives.inference.members import to_module_inputs
 from sealtune_objectives.inference.model import MemberKind, Parameters
-from sealtune_objectives.learner import FoldModel
+from sealtune_objectives.inference.tensors import as_array
+from sealtune_objectives.learner import FROZEN_NAMES_KEY, FoldModel
 from sealtune_objectives.serialization.pickled_models import DATA_HINT, DataInPickleError, dump_by_value, dump_model
 from sealtune_objectives.serialization.requirements import find_distributions, record_executed_modules
 from sealtune_objectives.serialization.user_code import (
@@ -41,11 +42,12 @@ def serialize_model(fitted: Any, example: Any, predict: Callable[[Any], Any], st
     `example` holds the inputs of at least two rows, and `predict` passes such inputs to `fitted`.
     """
     call = partial(predict, example)
+    frozen = _get_frozen_tensors(fitted)
     try:
         if storage == "native":
-            model = _serialize_natively(fitted, example, call)
+            model = _serialize_natively(fitted, example, call, frozen)
         else:
-            parameters = dump_by_value(fitted, call, {}, None if storage == "pickle" else ())
+            parameters = dump_by_value(fitted, call, frozen, None if storage == "pickle" else ())
             model = FoldModel("pickled_module" if is_module(fitted) else "pickle", parameters)
     except SerializationError:
         raise
@@ -59,17 +61,32 @@ def serialize_model(fitted: Any, example: Any, predict: Callable[[Any], Any], st
         ) from error
     if storage == "native" and _contains_pickle(model.parameters.payload):
         raise SerializationError(f"its model pickles a part of its own state. Return another, or {PICKLE_HINT}")
+    if frozen:
+        model.parameters.tensors.update({name: as_array(tensor) for name, tensor in frozen.items()})
+        model.parameters.options[FROZEN_NAMES_KEY] = list(frozen)
     if model.kind not in ("skops", "pickle"):  # these restore the object itself
         returned, weights = (fitted.module, fitted.state_dict(keep_vars=True)) if is_module(fitted) else (fitted, {})
         model.parameters.options[PICKLE_KEY] = base64.b64encode(dump_model(returned, weights)).decode()
     return model
 
 
-def _serialize_natively(fitted: Any, example: Any, call: Callable[[], Any]) -> FoldModel:
+def _get_frozen_tensors(fitted: Any) -> dict[str, Any]:
+    """Return the tensors to keep out of the payload, so that folds and trials can share them."""
+    if not is_module(fitted):
+        return {}
+    from sealtune_objectives.serialization.graph import get_state, list_frozen_names
+
+    state = get_state(fitted)
+    return {name: state[name] for name in list_frozen_names(fitted)}
+
+
+def _serialize_natively(fitted: Any, example: Any, call: Callable[[], Any], frozen_names: Iterable[str]) -> FoldModel:
     if is_module(fitted):
         from sealtune_objectives.serialization.graph import export_graph
 
-        return _build_fold_model("torch_export", export_graph(fitted, to_module_inputs(example)), ["torch"])
+        return _build_fold_model(
+            "torch_export", export_graph(fitted, to_module_inputs(example), list(frozen_names)), ["torch"]
+        )
     if get_library_name(fitted) == "lightgbm":
         return _serialize_lightgbm(fitted)
     if get_library_name(fitted) == "xgboost":

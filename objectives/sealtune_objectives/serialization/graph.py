@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import Structure, unflatten_inputs
 
+_MIN_FROZEN_BYTES = 16_384  # above the running statistics of a batch norm, which differ between folds
+
 
 class _InputCast(NamedTuple):
     """A conversion of floating-point inputs, and optionally of all others, to `dtype`. None converts nothing."""
@@ -88,6 +90,12 @@ class FlatInputs(nn.Module):
 def get_state(module: nn.Module) -> dict[str, Tensor]:
     """Return all parameters and buffers by name. Unlike `state_dict`, it includes non-persistent buffers."""
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+
+
+def list_frozen_names(module: nn.Module) -> list[str]:
+    """Return the names of the large tensors that get no gradient, such as the weights of a pretrained backbone."""
+    state = get_state(module)
+    return [name for name, tensor in state.items() if not tensor.requires_grad and tensor.nbytes >= _MIN_FROZEN_BYTES]
 
 
 @torch.no_grad()

@@ -1,4 +1,7 @@
-"""The validation loss and F1 of one epoch, computed for all slots together."""
+"""Tensor operations that all networks share, such as the validation loss and F1 of one epoch for many slots."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,3 +50,15 @@ def _count_by_class_and_bin(labels: Tensor, bins: Tensor, row_mask: Tensor, n_cl
     flat_indices = (labels.long() * n_bins + bins.long())[:, 0]
     counts = row_mask.new_zeros(len(labels), n_classes * n_bins).scatter_add_(1, flat_indices, row_mask[:, 0])
     return counts.view(len(labels), n_classes, n_bins)
+
+
+def map_tensors(function: Callable[[Tensor], object], value: Any) -> Any:
+    """Apply `function` to each tensor in nested dicts, lists and tuples, and return the results nested alike."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value

@@ -54,8 +54,20 @@ class SequentialTrainer:
             try:
                 event = next(training)
             except Exception as error:  # an exception in user code fails only this job
-                event = FoldResult(job, failure=f"{type(error).__name__}: {error}")
+                event = FoldResult(
+                    job, failure=f"{type(error).__name__}: {error}", has_broken_device=_is_broken(self.plan.device)
+                )
             events.append(event)
             if isinstance(event, FoldResult):
                 self._queue.popleft()
         return events
+
+
+def _is_broken(device: str) -> bool:
+    """Return whether `device` is a GPU whose context raises on every call."""
+    try:
+        if device != "cpu":
+            sys.modules["torch"].cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False

@@ -98,6 +98,12 @@ def tune(
     loss: Annotated[str | None, _declare_function("The loss of --network. Default: cross-entropy.")] = None,
     optimizer: Annotated[str | None, _declare_function("Builds the optimizer of --network. Default: Adam.")] = None,
     scheduler: Annotated[str | None, _declare_function("Builds the learning-rate scheduler of --network.")] = None,
+    scheduler_interval: Annotated[
+        str | None, Option(metavar="step|epoch", help="When --scheduler is stepped. Default: step.")
+    ] = None,
+    precision: Annotated[
+        str | None, Option(metavar="float32|bfloat16", help="Of the forward pass of --network. Default: float32.")
+    ] = None,
     grad_clip: Annotated[float | None, Option(help="The maximum gradient norm of --network.")] = None,
     fit: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION|trees|linear", help="Train another kind of model.")

@@ -31,7 +31,7 @@ class LocalCluster:
         self._worker_count = 1 if worker_count == 0 else worker_count
         # Started immediately, so that it imports torch while the driver reads the data.
         self._workers: list[WorkerHandle] = [InProcessWorker() if worker_count == 0 else WorkerProcess()]
-        self._devices = self._workers[0].call("list_devices")
+        self._devices = self._workers[0].call("list_devices", device)
         if (self._worker_count or joblib.cpu_count()) > 1:
             # The second worker imports torch after the first, so that the driver keeps a core of its own.
             second_worker = WorkerProcess()
@@ -64,13 +64,11 @@ class LocalCluster:
         return [devices[index % len(devices)] for index in range(worker_count)]
 
     def start_worker(self) -> WorkerHandle:
-        if self._idle_workers:
-            return self._idle_workers.pop()
-        self._workers.append(WorkerProcess())
-        return self._workers[-1]
+        return self._idle_workers.pop() if self._idle_workers else self.restart_worker()
 
     def restart_worker(self) -> WorkerHandle:
-        return self.start_worker()
+        self._workers.append(WorkerProcess())
+        return self._workers[-1]
 
     def share_trainer_factory(self, factory: TrainerFactory) -> Any:
         return factory  # its large arrays are memory-mapped, and are pickled as file names
@@ -80,14 +78,12 @@ class LocalCluster:
             self._workers.pop().close()
 
     def _find_requested_devices(self) -> list[DeviceInfo]:
-        cpu, *gpus = self._devices.result()
+        cpu, *requested = self._devices.result()
         if self.device == "cpu":
             return [cpu]
-        requested = [gpu for gpu in gpus if self.device in ("cuda", gpu.device)]
         if not requested:
-            available = ", ".join(gpu.device for gpu in gpus) or "no CUDA device"
             raise InputError(
-                f"`device={self.device!r}` was requested, but torch sees {available}. Set `device='cpu'` or "
+                f"`device={self.device!r}` was requested, but torch sees no such CUDA device. Set `device='cpu'` or "
                 f"`device='auto'`."
             )
         for gpu in requested:

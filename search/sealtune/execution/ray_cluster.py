@@ -83,7 +83,7 @@ class RayCluster:
         self._connection.close()
 
     def _probe_device(self) -> DeviceInfo:
-        cpu, *gpus = self.get_probe_worker().call("list_devices").result()
+        cpu, *gpus = self.get_probe_worker().call("list_devices", self.device).result()
         if self._resource == "GPU" and not gpus and self.device == "cuda":
             raise InputError("`device='cuda'` was requested, but torch sees no CUDA device on the Ray GPU nodes.")
         device: DeviceInfo = gpus[0] if gpus and self._resource == "GPU" else cpu

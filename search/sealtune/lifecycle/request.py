@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ def parse_request(settings_type: type[Settings], arguments: Mapping[str, Any], d
     keywords = dict(arguments)
     data, config, eval_dataset = keywords.pop("data"), keywords.pop("config"), keywords.pop("eval_dataset", None)
     del keywords["quiet"]
+    _check_space_is_unambiguous(keywords.get("space"))
     values: dict[str, Any] = {"name": default_name}
     if isinstance(data, str | os.PathLike):
         source_name = Path(data).name
@@ -84,6 +86,18 @@ def parse_request(settings_type: type[Settings], arguments: Mapping[str, Any], d
     if settings.network or settings.fit:
         workspace.make_importable()
     return Request(settings, sources, source_name, workspace, functions)
+
+
+def _check_space_is_unambiguous(space: Any) -> None:
+    """Refuse a list of two integers. It is a range in TOML, which has no tuples, but it looks like two choices."""
+    for name, values in space.items() if isinstance(space, Mapping) else ():
+        is_pair = isinstance(values, list) and len(values) == 2
+        if is_pair and all(isinstance(value, Integral) and not isinstance(value, bool) for value in values):
+            low, high = values
+            raise InputError(
+                f"`space.{name}` is ambiguous. Write `({low}, {high})` for a range, or "
+                f"`{{'choices': [{low}, {high}]}}` for these two values."
+            )
 
 
 def _iter_unused_settings(settings: Settings, data: Any) -> Iterator[tuple[str, str]]:

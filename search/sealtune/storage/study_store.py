@@ -190,7 +190,7 @@ class StudyStore:
         return {path.stem: read_outputs(path) for path in sorted(self.path.glob("baselines/*.safetensors"))}
 
     def write_baseline(self, name: str, arrays: TrialOutputs) -> None:
-        write_trial_file(self.path / "baselines" / f"{name}.safetensors", arrays, [])
+        write_trial_file(self.path / "baselines" / f"{name}.safetensors", arrays, [], self.path)
 
     @cached_property
     def problem(self) -> Problem:

@@ -8,16 +8,20 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel
 
 from sealtune.storage import upgrades
-from sealtune_objectives.atomic_write import write_atomic
+from sealtune_objectives.atomic_write import open_atomic, write_atomic
 from sealtune_objectives.inference.model import Parameters, Preprocessor, flatten_weights, unflatten_weights
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.learner import Curves, FoldModel, FoldResult, Job, Params
+from sealtune_objectives.learner import FROZEN_NAMES_KEY, Curves, FoldModel, FoldResult, Job, Params
+
+_FROZEN_DIRECTORY = "frozen_weights"
+_loaded_frozen_tensors = WeakValueDictionary[str, Array]()
 
 
 @dataclass(frozen=True)
@@ -29,16 +33,40 @@ class TrialOutputs:
     offsets: Array = field(default_factory=lambda: np.empty(0))
 
 
-def write_trial_file(path: Path, outputs: TrialOutputs, fold_models: list[FoldModel], **metadata: str) -> None:
+def write_trial_file(
+    path: Path, outputs: TrialOutputs, fold_models: list[FoldModel], study_directory: Path, **metadata: str
+) -> None:
+    """Frozen tensors go to `study_directory` under their digests, so that all folds and trials share them."""
     tensors = {"logits": outputs.logits, "offsets": outputs.offsets}
     tensors |= {f"curves/{name}": curve for name, curve in outputs.curves.items()}
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    weights = flatten_weights([model.parameters.tensors for model in fold_models])
-    tensors |= {f"tensors/{name}": array for name, array in weights.items()}
-    for index, model in enumerate(fold_models):
-        tensors[f"payloads/{index}"] = np.frombuffer(model.parameters.payload, np.uint8)
-    descriptions = [{"kind": model.kind, "options": model.parameters.options} for model in fold_models]
-    write_atomic(path, safetensors.numpy.save(tensors, {"format": "3", "models": json.dumps(descriptions), **metadata}))
+    descriptions, own_weights = [], []
+    for index, (kind, parameters) in enumerate(fold_models):
+        weights = dict(parameters.tensors)
+        frozen_names = parameters.options.get(FROZEN_NAMES_KEY, ())
+        digests = {name: _write_frozen_tensor(study_directory, weights.pop(name)) for name in frozen_names}
+        descriptions.append({"kind": kind, "options": parameters.options, "frozen_digests": digests})
+        own_weights.append(weights)
+        tensors[f"payloads/{index}"] = np.frombuffer(parameters.payload, np.uint8)
+    tensors |= {f"tensors/{name}": array for name, array in flatten_weights(own_weights).items()}
+    write_atomic(path, safetensors.numpy.save(tensors, {"format": "4", "models": json.dumps(descriptions), **metadata}))
+
+
+def _write_frozen_tensor(study_directory: Path, array: Array) -> str:
+    array = np.asarray(array, order="C")
+    digest = hashlib.sha256(f"{array.dtype} {array.shape}".encode())
+    digest.update(array.data)
+    if not (path := study_directory / _FROZEN_DIRECTORY / f"{digest.hexdigest()}.npy").exists():
+        with open_atomic(path) as file:
+            np.save(file, array)
+    return path.stem
+
+
+def _read_frozen_tensor(study_directory: Path, digest: str) -> Array:
+    """Return the same array to every model that is in memory, so that `Model.to_files` stores it once."""
+    if (array := _loaded_frozen_tensors.get(digest)) is None:
+        array = _loaded_frozen_tensors[digest] = np.load(study_directory / _FROZEN_DIRECTORY / f"{digest}.npy")
+    return array
 
 
 def read_outputs(path: Path) -> TrialOutputs:
@@ -47,7 +75,7 @@ def read_outputs(path: Path) -> TrialOutputs:
         return TrialOutputs(curves, file.get_tensor("logits"), file.get_tensor("offsets"))
 
 
-def read_fold_models(path: Path) -> list[FoldModel]:
+def read_fold_models(path: Path, study_directory: Path) -> list[FoldModel]:
     with safetensors.safe_open(path, "numpy") as file:
         if not file.metadata():
             return upgrades.read_fold_models(path)
@@ -55,21 +83,11 @@ def read_fold_models(path: Path) -> list[FoldModel]:
         models = []
         for index, description in enumerate(json.loads(file.metadata()["models"])):
             payload = file.get_tensor(f"payloads/{index}").tobytes()
-            parameters = Parameters(tensors.get(index, {}), payload, description["options"])
+            digests = description.get("frozen_digests", {})
+            frozen = {name: _read_frozen_tensor(study_directory, digest) for name, digest in digests.items()}
+            parameters = Parameters(tensors.get(index, {}) | frozen, payload, description["options"])
             models.append(FoldModel(description["kind"], parameters))
         return models
-
-
-def write_fold_result(path: Path, result: FoldResult) -> None:
-    models = [result.model] if result.model else []
-    write_trial_file(path, TrialOutputs(result.curves, result.logits), models, best_epoch=json.dumps(result.best_epoch))
-
-
-def read_fold_result(path: Path, job: Job) -> FoldResult:
-    with safetensors.safe_open(path, "numpy") as file:
-        best_epoch = json.loads(file.metadata()["best_epoch"])
-    outputs = read_outputs(path)
-    return FoldResult(job, outputs.curves, next(iter(read_fold_models(path)), None), outputs.logits, best_epoch)
 
 
 def _read_group(file: "safetensors.safe_open", prefix: str) -> dict[str, Array]:
@@ -95,12 +113,18 @@ class CheckpointStore:
         job = result.job
         with self._lock, suppress(OSError):
             if job.checkpoint_directory and job.trial not in self._removed_numbers:
-                write_fold_result(_get_result_path(job), result)
+                outputs, models = TrialOutputs(result.curves, result.logits), [result.model] if result.model else []
+                best_epoch = json.dumps(result.best_epoch)
+                write_trial_file(_get_result_path(job), outputs, models, self._root.parent, best_epoch=best_epoch)
                 shutil.rmtree(job.checkpoint_directory, ignore_errors=True)
 
     def load_result(self, job: Job) -> FoldResult | None:
-        path = _get_result_path(job)
-        return read_fold_result(path, job) if path.exists() else None
+        if not (path := _get_result_path(job)).exists():
+            return None
+        with safetensors.safe_open(path, "numpy") as file:
+            best_epoch = json.loads(file.metadata()["best_epoch"])
+        outputs, models = read_outputs(path), read_fold_models(path, self._root.parent)
+        return FoldResult(job, outputs.curves, next(iter(models), None), outputs.logits, best_epoch)
 
     def remove_trial(self, number: int) -> None:
         with self._lock:
@@ -144,7 +168,7 @@ class ExtraModelStore:
         return (self.directory / f"{key}.json").exists()
 
     def add_models(self, key: str, record: ExtraModelRecord, outputs: TrialOutputs, models: list[FoldModel]) -> None:
-        write_trial_file(self.directory / f"{key}.safetensors", outputs, models)
+        write_trial_file(self.directory / f"{key}.safetensors", outputs, models, self.directory.parent)
         write_atomic(self.directory / f"{key}.json", record.model_dump_json().encode())
 
     def load_record(self, key: str) -> ExtraModelRecord:
@@ -154,4 +178,4 @@ class ExtraModelStore:
         return read_outputs(self.directory / f"{key}.safetensors")
 
     def load_models(self, key: str) -> list[FoldModel]:
-        return read_fold_models(self.directory / f"{key}.safetensors")
+        return read_fold_models(self.directory / f"{key}.safetensors", self.directory.parent)

@@ -119,7 +119,7 @@ class TrialStore:
         return replace(saved, trials=trials, user_attrs=self._stored_user_attrs)
 
     def write_arrays(self, trial: FinishedTrial) -> None:
-        write_trial_file(self._get_path(trial.record.number), trial.outputs, trial.fold_models)
+        write_trial_file(self._get_path(trial.record.number), trial.outputs, trial.fold_models, self._directory.parent)
 
     def save_search_state(self, state: SearchState, delay: float) -> Iterator[FrozenTrial]:
         """Write `state`, then store its newly finished trials and yield each. Their arrays must have been written.
@@ -158,7 +158,7 @@ class TrialStore:
         return read_outputs(self._get_path(number))
 
     def load_fold_models(self, number: int) -> list[FoldModel]:
-        return read_fold_models(self._get_path(number))
+        return read_fold_models(self._get_path(number), self._directory.parent)
 
     def restore_digest(self, model: Model, number: int) -> Model:
         """Return `model`, which was built from trial `number`, with the digest that claims refer to."""

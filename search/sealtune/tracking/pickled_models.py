@@ -19,6 +19,7 @@ from sealtune.tracking.runs import StudyRuns
 from sealtune.tracking.store import Tracking
 from sealtune_objectives.inference.members import load_pickle
 from sealtune_objectives.inference.model import Member, Model
+from sealtune_objectives.inference.network import LOGIT_CORRECTION
 from sealtune_objectives.serialization.pickled_models import PICKLE_DIRECTORY, get_pickle_path, load_model
 from sealtune_objectives.serialization.user_code import is_module
 
@@ -49,13 +50,14 @@ def _load_member(member: Member, directory: Path) -> Any:
     path = get_pickle_path(directory, parameters.payload)
     if not path.exists():
         raise ValueError("it was tuned by a version before 0.3.0, which did not store the class")
-    weights: Any = parameters.tensors
-    if not weights and member.kind == "pickled_module":  # a fit function's weights are inside its payload
-        weights = load_pickle(parameters).state_dict()
-    elif not weights and member.kind == "torch_export":
+    weights: dict[str, Any] = dict(parameters.tensors)
+    is_fitted = LOGIT_CORRECTION not in weights  # a fit function's trained weights are inside its payload
+    if is_fitted and member.kind == "pickled_module":
+        weights = load_pickle(parameters).state_dict() | weights
+    elif is_fitted and member.kind == "torch_export":
         import torch
 
-        weights = torch.export.load(io.BytesIO(parameters.payload)).state_dict
+        weights = torch.export.load(io.BytesIO(parameters.payload)).state_dict | weights
     model = load_model(path.read_bytes(), weights)
     return model.eval() if is_module(model) else model
 

@@ -29,6 +29,7 @@ from sealtune.tracking.trial_runs import (
     to_mlflow_key,
 )
 from sealtune.tracking.ui import build_leaderboard_view, build_run_url, escape_markdown
+from sealtune_objectives.learner import TrackedRun
 
 STUDY_TAG, KIND_TAG, TEST_TAG = "sealtune.study_id", "sealtune.kind", "sealtune.test"
 SOURCE_RUN_TAG = "sealtune.source_run"
@@ -88,6 +89,10 @@ class StudyRuns:
         run_id = self._trial_writer.run_ids[number]
         return None if run_id in self._deleted_run_ids else run_id
 
+    def find_trial_run(self, number: int) -> TrackedRun | None:
+        run_id = self.get_active_run_id(number)
+        return TrackedRun(self.tracking.uri, self.experiment_id, run_id) if run_id else None
+
     def log_auxiliary_run(
         self, kind: str, key: str, params: dict[str, Any], metrics: dict[str, float], tags: dict[str, str]
     ) -> str | None:
@@ -109,7 +114,7 @@ class StudyRuns:
 
         The status changes when a search starts or ends. No trial is training then, so none is left RUNNING.
         """
-        self._trial_writer.kill_running_runs()
+        self._trial_writer.settle_runs()
         if self.parent_id in self._deleted_run_ids:
             return
         if status == "RUNNING":

@@ -19,7 +19,7 @@ from sealtune.storage.library_scope import enter_library_scope
 from sealtune.storage.trials import TrialMetrics, is_default_trial
 from sealtune.tracking.store import Tracking, redact_secrets
 from sealtune.tracking.ui import SHARED_METRIC
-from sealtune_objectives.learner import Curves, EpochReport
+from sealtune_objectives.learner import Curves, EpochReport, TrackedRun
 from sealtune_objectives.scoring.out_of_fold import split_curves
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 MAX_TAG_LENGTH, MAX_PARAM_LENGTH = 5000, 6000
 NAME_TAG, NOTE_TAG, TRIAL_TAG = "mlflow.runName", "mlflow.note.content", "sealtune.trial"
+_STATE_TAG = "optuna.state"
 _MAX_NAME_LENGTH = 200  # MLflow allows 250 characters, which must include a prefix such as `epoch/fold_1/`
 _VALID_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*")
 _HASH_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
@@ -52,6 +53,8 @@ class RunningTrial:
     tags: dict[str, str] = field(default_factory=dict)
     points: dict[tuple[str, int], MetricPoint] = field(default_factory=dict)
     """The points of its curves, by key and step."""
+    is_shared: bool = False
+    """Whether the user's code logs to its run too."""
 
     def add_report(self, report: EpochReport) -> None:
         step, timestamp = report.epoch, to_milliseconds(None)
@@ -76,11 +79,14 @@ class TrialRun:
     tags: dict[str, str]
     params: dict[str, str]
     points: list[MetricPoint]
+    is_shared: bool = False
 
     @classmethod
     def from_running_trial(cls, trial: RunningTrial, tags: dict[str, str]) -> "TrialRun":
         points = list(trial.points.copy().values())
-        return cls("RUNNING", trial.start_time, None, tags | trial.tags, format_params(trial.params), points)
+        # MLflow rejects a second value for a param, and the user's `log_params(params)` formats with `str`.
+        params = {name: str(value) for name, value in trial.params.items()} if trial.is_shared else trial.params
+        return cls("RUNNING", trial.start_time, None, tags | trial.tags, format_params(params), points, trial.is_shared)
 
     @classmethod
     def from_trial(
@@ -126,6 +132,8 @@ class TrialRunWriter:
         self._running_numbers = {number for number in self._interrupted_runs if runs[number].info.status == "RUNNING"}
         self._logged_runs: dict[int, TrialRun] = {}
         """The content that each unfinished run has in MLflow."""
+        self._shared_runs: dict[str, TrialRun] = {}
+        """The ended runs whose status a fold of the user's code may have overwritten since, by id."""
 
     def write_runs(self, runs: dict[int, TrialRun]) -> None:
         """Create or update the run of each trial number, with the tags, params and points that it lacks."""
@@ -143,15 +151,20 @@ class TrialRunWriter:
             else:
                 self._running_numbers.discard(number)
                 self.final_numbers.add(number)
+                if logged and logged.is_shared:
+                    self._shared_runs[self.run_ids[number]] = run
 
-    def kill_running_runs(self) -> None:
-        """Mark them as KILLED without an end time, so that a resumed trial can continue its run."""
+    def settle_runs(self) -> None:
+        """Give each run its final status. A running one becomes KILLED, and a resumed trial can continue it."""
+        while self._shared_runs:
+            run_id, run = self._shared_runs.popitem()
+            self._client.set_terminated(run_id, run.status, run.end_time)
         while self._running_numbers:
             self._client.update_run(self.run_ids[self._running_numbers.pop()], "KILLED")
 
     def _reopen_run(self, number: int, interrupted: "Run", run: TrialRun) -> None:
         run_id, data = interrupted.info.run_id, interrupted.data
-        if data.params.items() <= run.params.items():
+        if all(data.params.get(key, value) == value for key, value in run.params.items()):
             self._client.update_run(run_id, "RUNNING")
             points = [point for key in data.metrics for point in self._client.get_metric_history(run_id, key)]
             self._logged_runs[number] = replace(run, tags=data.tags, params=data.params, points=points)
@@ -166,6 +179,7 @@ class TrialLogger(Protocol):
     def set_status(self, status: str) -> None: ...
     def log_trials(self, trials: list[FrozenTrial], running_trials: Mapping[int, RunningTrial]) -> None: ...
     def log_running_trials(self, trials: list[RunningTrial]) -> None: ...
+    def find_trial_run(self, number: int) -> TrackedRun | None: ...
 
 
 RunsT = TypeVar("RunsT", bound=TrialLogger)
@@ -186,6 +200,8 @@ class Publisher(Generic[RunsT]):
         self._closed = threading.Event()
         self._is_cancelled = False
         self._runs: RunsT | None = None
+        self._lock = threading.Lock()
+        """Held while MLflow is written."""
         self._thread = threading.Thread(target=self._publish_trials, daemon=True)
         self._thread.start()
 
@@ -194,6 +210,22 @@ class Publisher(Generic[RunsT]):
         if trial.number not in self._running_trials:
             start_time, tags = to_milliseconds(trial.datetime_start), _build_trial_tags(trial)
             self._running_trials[trial.number] = RunningTrial(trial.number, trial.params, start_time, tags)
+
+    def open_trial_run(self, number: int) -> TrackedRun | None:
+        """Create the run of a running trial now, for the user's code. Return None if MLflow cannot be reached."""
+        trial = self._running_trials[number] = replace(self._running_trials[number], is_shared=True)
+        if self.error or not self._lock.acquire(timeout=self._timeout):
+            return None
+        try:
+            with enter_library_scope():
+                runs = self._get_runs()
+                runs.log_running_trials([trial])
+                return runs.find_trial_run(number)
+        except Exception as error:
+            self._runs, self.error = None, error
+            return None
+        finally:
+            self._lock.release()
 
     def add_epoch(self, report: EpochReport) -> None:
         self._running_trials[report.job.trial].add_report(report)
@@ -224,7 +256,8 @@ class Publisher(Generic[RunsT]):
         while not self._is_cancelled:
             is_last_pass = self._closed.is_set()
             try:
-                self._log_backlog(self._abort_status if is_last_pass else None)
+                with self._lock:
+                    self._log_backlog(self._abort_status if is_last_pass else None)
                 self.error = None
             except Exception as error:
                 # A request may have succeeded although its response was lost, so the next pass rereads the runs.
@@ -234,29 +267,33 @@ class Publisher(Generic[RunsT]):
                 return
             self._closed.wait(_INTERVAL_SECONDS)
 
-    @enter_library_scope()
-    def _log_backlog(self, final_status: str | None) -> None:
+    def _get_runs(self) -> RunsT:
         if self._runs is None:
             self._runs = self._open_runs()
             self._runs.set_status("RUNNING")
+        return self._runs
+
+    @enter_library_scope()
+    def _log_backlog(self, final_status: str | None) -> None:
+        runs = self._get_runs()
         while self._logged_count < len(self._trials) and not self._is_cancelled:
             trial = self._trials[self._logged_count]
-            self._runs.log_trials([trial], self._running_trials)
+            runs.log_trials([trial], self._running_trials)
             self._logged_count += 1
             self._running_trials.pop(trial.number, None)
         if not self._is_cancelled:
             latest_start_time = to_milliseconds(None) - _MIN_RUNNING_MILLISECONDS
             running_trials = self._running_trials.copy().values()
-            self._runs.log_running_trials([trial for trial in running_trials if trial.start_time <= latest_start_time])
+            runs.log_running_trials([trial for trial in running_trials if trial.start_time <= latest_start_time])
             if final_status:
-                self._runs.set_status(final_status)
+                runs.set_status(final_status)
 
 
 def _build_trial_tags(trial: FrozenTrial) -> dict[str, str]:
     name = f"trial {trial.number}" + (" (default)" if is_default_trial(trial) else "")
     if trial.state in (TrialState.PRUNED, TrialState.FAIL):
         name += f" ({trial.state.name.lower()})"
-    tags = {NAME_TAG: name, "optuna.state": trial.state.name}
+    tags = {NAME_TAG: name, _STATE_TAG: trial.state.name}
     if trial.state == TrialState.PRUNED:
         tags["sealtune.pruned"] = "true"
     if failure := trial.user_attrs.get("failure"):
@@ -270,12 +307,12 @@ def _subtract_logged_content(run: TrialRun, logged: TrialRun) -> TrialRun:
     logged_steps = {(point.key, point.step) for point in logged.points}
     points = [point for point in run.points if (point.key, point.step) not in logged_steps]
     tags = dict(run.tags.items() - logged.tags.items())
-    params = dict(run.params.items() - logged.params.items())
+    params = {key: value for key, value in run.params.items() if key not in logged.params}
     return replace(run, tags=tags, params=params, points=points)
 
 
 def _is_unfinished(run: "Run") -> bool:
-    is_killed = run.info.status == "KILLED" and not run.info.end_time
+    is_killed = run.info.status == "KILLED" and (not run.info.end_time or run.data.tags.get(_STATE_TAG) == "RUNNING")
     return bool(run.info.lifecycle_stage == "active" and (run.info.status == "RUNNING" or is_killed))
 
 

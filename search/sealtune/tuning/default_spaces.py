@@ -10,7 +10,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from sealtune.errors import InputError
 from sealtune.settings import SPACE_VERSION, Settings, suggest_close_match
 from sealtune.storage.functions import FunctionRegistry
-from sealtune.tuning.search_space import FunctionSpace, SearchSpace
+from sealtune.tuning.search_space import FunctionSpace, SearchSpace, get_extremes
 from sealtune.tuning.search_space import HyperparameterSpec as Spec
 from sealtune_objectives.training.config import DecayForm, choose_batch_size
 
@@ -21,6 +21,7 @@ _POSITIVE = FloatDistribution(1e-300, math.inf, log=True)
 _DROPOUT_RATE = FloatDistribution(0.0, 0.999)
 _EPOCH_COUNT = IntDistribution(1, 10_000)
 _COUNT = IntDistribution(1, 1_000_000, log=True)
+_BATCH_SIZE = IntDistribution(1, 1_000_000)
 
 
 def _make_log_spec(default: float, low: float, high: float) -> Spec:
@@ -55,10 +56,15 @@ def build_search_space(
         return build_fit_space(settings.fit, settings.space)
     dimensions = dict(settings.space)
     decay_form = _parse_decay_form(dimensions.pop("decay_form", {"choices": ("l2",)}))
+    specs = _get_module_specs(decay_form, settings.space_version)
+    if settings.network and "batch_size" in dimensions:
+        specs["batch_size"] = Spec(batch_size, None, _BATCH_SIZE)
+        sizes = specs["batch_size"].build_distribution("batch_size", dimensions["batch_size"])
+        batch_size = min(get_extremes(sizes))
     if batch_size < _MIN_BATCH_NORM_SIZE:
         dimensions["norm"] = _exclude_batch_norm(dimensions.get("norm", {"choices": _NORMS.choices}), batch_size)
     if settings.network:
-        return SearchSpace.from_specs(_get_module_specs(decay_form, settings.space_version), dimensions)
+        return SearchSpace.from_specs(specs, dimensions)
     _reject_custom_names(dimensions, _get_mlp_specs(decay_form))
     return SearchSpace.from_specs(_get_mlp_specs(decay_form), dimensions)
 
@@ -87,8 +93,11 @@ def _build_function_space(
             raise InputError("`space.class_weight` applies only to the default loss, so it excludes `loss`.")
         if not settings.fit and params.get("decay_form", "l2") != "l2":
             raise InputError("A `space` function cannot set `decay_form`. For decoupled weight decay, use a dict.")
-        if not settings.fit and batch_size < _MIN_BATCH_NORM_SIZE and "norm" in params:
-            _exclude_batch_norm({"choices": [params["norm"]]}, batch_size)
+        trial_batch_size = params.get("batch_size", batch_size)
+        if settings.network:
+            Spec(batch_size, None, _BATCH_SIZE).check_value("space.batch_size", trial_batch_size)
+        if not settings.fit and trial_batch_size < _MIN_BATCH_NORM_SIZE:
+            _exclude_batch_norm({"choices": [(base.defaults | params)["norm"]]}, trial_batch_size)
 
     return FunctionSpace(
         {},

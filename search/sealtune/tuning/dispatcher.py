@@ -4,21 +4,21 @@ Epoch reports are shown as they arrive. A fit function's also reach the schedule
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 
 from sealtune.errors import InputError, SealtuneError
 from sealtune.execution.cluster import Cluster, WorkerHandle, WorkerLostError
 from sealtune.tuning.scheduler import Scheduler
-from sealtune_objectives.learner import EpochReport, FoldResult, Job, Learner
+from sealtune_objectives.learner import EpochReport, FoldResult, Job, Learner, TrackedRun
 from sealtune_objectives.planning import ExecutionPlan, WorkloadEstimate
 
 # Rounds that are queued for each worker, so that it does not wait while the driver samples or logs.
 _QUEUED_ROUND_COUNT = 3
-_MAX_CONSECUTIVE_CRASHES = 5
+_MAX_CONSECUTIVE_CRASHES, _MAX_EXITS_PER_JOB = 5, 2
 _JOBS_PER_BUSY_CORE = 2
 
 _Round = Future[list[EpochReport | FoldResult]]
@@ -26,6 +26,10 @@ _Round = Future[list[EpochReport | FoldResult]]
 
 class _ListenerError(BaseException):
     """Carries an exception of the driver through a fit function in the same thread, which must not handle it."""
+
+
+class _BrokenDeviceError(Exception):
+    """A worker is alive, but must be replaced because its CUDA context is unusable."""
 
 
 @dataclass
@@ -58,6 +62,8 @@ class Dispatcher:
         self._log_info = log_info
         self._logged_fallbacks: set[str] = set()
         self._crash_count = 0
+        self._exit_counts = Counter[tuple[int, int]]()
+        self._get_run: Callable[[int], TrackedRun | None] = lambda _: None
         self._on_epoch: Callable[[EpochReport], None] = lambda _: None
         self._arrivals = SimpleQueue[_Round | list[EpochReport]]()
         self._arrived_rounds: set[_Round] = set()
@@ -71,8 +77,7 @@ class Dispatcher:
         for index, device in enumerate(devices):
             plan = learner.plan_execution(device, job_count, max_concurrent_jobs)
             self._workers.append(_WorkerState(cluster.start_worker(), plan, scheduler.seed + index))
-        if devices[0].device != "cpu" and sum(plan.slots for plan in self.plans) >= scheduler.max_concurrent_jobs:
-            scheduler.disable_pruning()  # all folds train at once, so pruning would only discard them
+        self._update_pruning()
 
     @property
     def plans(self) -> list[ExecutionPlan]:
@@ -82,15 +87,24 @@ class Dispatcher:
     def first_worker(self) -> WorkerHandle:
         return self._workers[0].handle
 
-    def run(self, should_stop: Callable[[], bool], on_epoch: Callable[[EpochReport], None] = lambda _: None) -> None:
-        """Run the search. `on_epoch` and the scheduler may receive a report more than once."""
+    def run(
+        self,
+        should_stop: Callable[[], bool],
+        on_epoch: Callable[[EpochReport], None] = lambda _: None,
+        get_run: Callable[[int], TrackedRun | None] = lambda _: None,
+    ) -> None:
+        """Run the search. `on_epoch` may receive a report more than once. `get_run` takes a trial's number."""
+        self._get_run = get_run
         self._on_epoch = on_epoch
         self._load_trainers(self._workers.copy())
         while not self._scheduler.is_done and not should_stop():
             for worker in self._workers.copy():
                 try:
                     self._run_round(worker)
+                except _BrokenDeviceError:
+                    self._replace_worker(worker)
                 except WorkerLostError:
+                    self._blame_running_job(worker)
                     self._replace_worker(worker)
 
     def _load_trainers(self, workers: list[_WorkerState]) -> None:
@@ -105,8 +119,14 @@ class Dispatcher:
             else:
                 self._check_fallback(actual_plan, worker.plan)
                 worker.plan = actual_plan
+                self._update_pruning()
                 is_in_process = worker.handle.is_in_process
                 worker.handle.set_report_listener(self._receive_in_process if is_in_process else self._arrivals.put)
+
+    def _update_pruning(self) -> None:
+        """Turn pruning off while GPUs train all folds at once, because it would only discard finished ones."""
+        gpu_slot_count = sum(plan.slots for plan in self.plans if plan.device != "cpu")
+        self._scheduler.set_default_pruning(gpu_slot_count < self._scheduler.max_concurrent_jobs)
 
     def _check_fallback(self, actual: ExecutionPlan, requested: ExecutionPlan) -> None:
         reason = actual.fallback_reason
@@ -153,8 +173,8 @@ class Dispatcher:
                 self._receive_reports([event for event in arrival.result() if isinstance(event, EpochReport)])
         self._arrived_rounds.remove(awaited)
         if worker.plan.cuda_graphs and (failure := awaited.exception()):
-            worker.plan = worker.plan.without_graphs(str(failure).splitlines()[-1])
-            raise WorkerLostError  # a failed capture can leave the worker's CUDA context unusable
+            worker.plan = worker.plan.without_graphs(str(failure).strip().rpartition("\n")[2] or repr(failure))
+            raise _BrokenDeviceError  # a failed capture can leave the worker's CUDA context unusable
         return awaited.result()
 
     def _receive_in_process(self, reports: list[EpochReport]) -> None:
@@ -179,6 +199,8 @@ class Dispatcher:
                 worker.jobs = [job for job in worker.jobs if job != event.job]
                 self._scheduler.record_results([event])
                 self._crash_count = 0
+                if event.has_broken_device:
+                    raise _BrokenDeviceError
         self._stop_fit_functions()
 
     def _stop_fit_functions(self) -> None:
@@ -197,8 +219,20 @@ class Dispatcher:
             job = self._scheduler.get_next_job(speculative=worker.is_underused)
             if job is None:
                 break
+            if worker.plan.logs_to_mlflow:
+                job = replace(job, run=self._get_run(job.trial))
             worker.jobs.append(job)
             worker.unsent_jobs.append(job)
+
+    def _blame_running_job(self, worker: _WorkerState) -> None:
+        """Fail the trial of a job that its worker has exited in twice. One exit may have an external cause."""
+        if worker.plan.slots > 1 or len(worker.jobs) == len(worker.unsent_jobs):
+            return
+        job = worker.jobs[0]  # a single slot trains its jobs in order
+        self._exit_counts[job.trial, job.fold] += 1
+        if self._exit_counts[job.trial, job.fold] >= _MAX_EXITS_PER_JOB:
+            failure = "Its worker process exited twice while training it, which usually means too little memory."
+            self._record_round(worker, [FoldResult(job, failure=failure)])
 
     def _replace_worker(self, worker: _WorkerState) -> None:
         """Requeue the jobs of a worker that exited, and start another unless too many have exited in a row."""

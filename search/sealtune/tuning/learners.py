@@ -18,7 +18,7 @@ from sealtune.storage.search_state import SearchState
 from sealtune.tuning.default_spaces import build_fit_space, build_search_space
 from sealtune.tuning.optimizer import SearchOptions
 from sealtune.tuning.scheduler import Scheduler
-from sealtune.tuning.search_space import SearchSpace
+from sealtune.tuning.search_space import SearchSpace, get_extremes
 from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.datasets.stored_rows import Inputs, StoredRows
@@ -28,6 +28,7 @@ from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.learner import Learner, LoadFunctions, Params, Preprocessing, Runner
 from sealtune_objectives.mlp import learner as mlp
 from sealtune_objectives.module import learner as module
+from sealtune_objectives.module.task import LoopSettings
 from sealtune_objectives.planning import DeviceInfo, WorkloadEstimate
 from sealtune_objectives.problem import TENSOR_DIRECTORY, LearnerError, Problem, TableInputs
 from sealtune_objectives.serialization.pickled_models import decode_pickle, encode_pickle
@@ -99,7 +100,7 @@ def make_learner(
         config=config,
         study_directory=study_directory or directory,
         has_default_batch_size=settings.batch_size is None,
-        standard_param_names=tuple(space.specs),
+        standard_param_names=(*space.specs, "batch_size"),
         preflight_params=_list_preflight_params(space) if space.distributions else [*examples],
         capture_functions=capture_functions,
         choose_device=partial(_choose_device, settings, space, cluster),
@@ -108,7 +109,8 @@ def make_learner(
         function_names=tuple(name for name in RECIPE_FUNCTIONS if getattr(settings, name)),
         load_collate_fn=load_stored_collate_fn,
         allow_pickle=settings.pickle,
-        grad_clip=settings.grad_clip,
+        loop=LoopSettings(settings.grad_clip, settings.scheduler_interval == "epoch", settings.precision == "bfloat16"),
+        checks_schedule=is_new_study and settings.scheduler_interval is None,
         cuda_graphs=settings.cuda_graphs and settings.workers != 0,  # a failed capture would break the caller's CUDA
         searched_values=_select_user_applied_values(searched_values, space, bool(settings.optimizer)),
     )
@@ -191,10 +193,10 @@ def _capture_builtin(name: str) -> Callable[[], LoadFunctions]:
 
 def _list_preflight_params(space: SearchSpace) -> list[Params]:
     """Return params that cover each norm, and each bound or choice of the custom hyperparameters."""
-    base = space.defaults | {"dropout": max(space.get_extremes("dropout"))}
-    variants: list[Params] = [base | {"norm": norm} for norm in space.get_extremes("norm")]
+    base = space.defaults | {"dropout": max(get_extremes(space.distributions["dropout"]))}
+    variants: list[Params] = [base | {"norm": norm} for norm in get_extremes(space.distributions["norm"])]
     for name in space.custom_names:
-        variants += [base | {name: value} for value in space.get_extremes(name) if value != base[name]]
+        variants += [base | {name: value} for value in get_extremes(space.distributions[name]) if value != base[name]]
     return variants
 
 
@@ -206,5 +208,6 @@ def _select_user_applied_values(
     return {
         name: values
         for name, values in searched_values.items()
-        if (name in standard_names or name not in space.specs) and any(value != values[0] for value in values)
+        if (name in standard_names or name not in (*space.specs, "batch_size"))
+        and any(value != values[0] for value in values)
     }

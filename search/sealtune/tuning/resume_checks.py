@@ -3,10 +3,11 @@
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from sealtune.errors import InputError
-from sealtune.execution.cluster import Cluster, make_runner
+from sealtune.execution.cluster import Cluster, WorkerLostError, make_runner
 from sealtune.settings import Settings, describe_changes
 from sealtune.storage import upgrades
 from sealtune.storage.study_store import StudyStore
@@ -39,8 +40,15 @@ def get_code_digest(study: StudyStore) -> str | None:
 
 
 def run_preflight_check(learner: Learner, cluster: Cluster) -> Preflight:
+    """If the check kills its worker, check only the first params. The search fails each trial that does the same."""
     with translate_learner_errors():
-        return learner.run_preflight_check(make_runner(cluster.get_probe_worker()))
+        try:
+            return learner.run_preflight_check(make_runner(cluster.get_probe_worker()))
+        except WorkerLostError:
+            if (worker := cluster.restart_worker()) is None:
+                raise
+            with closing(worker):
+                return learner.run_preflight_check(make_runner(worker), is_minimal=True)
 
 
 def load_checked_learner(

@@ -170,10 +170,10 @@ class Scheduler:
     def is_running(self, trial_number: int) -> bool:
         return trial_number in self._running_trials
 
-    def disable_pruning(self) -> None:
-        """Disable the default pruner, but not the user's. Must be called before the first `get_next_job`."""
+    def set_default_pruning(self, is_enabled: bool) -> None:
+        """Turn the default pruner on or off for the trials that start from now on. The user's pruner stays on."""
         if self._options.pruner is None:
-            self._is_pruning = False
+            self._is_pruning = is_enabled and self._options.prune and self._fold_count > 1
 
     def set_plans(self, plans: Sequence[ExecutionPlan]) -> None:
         """Adapt to the workers' plans. Must be called before the first `get_next_job`."""

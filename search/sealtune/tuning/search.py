@@ -85,7 +85,7 @@ def run_search(
         for plan, worker_count in Counter(dispatcher.plans).items():
             reporter.log_info(f"Starting {_describe_workers(plan, worker_count)}.")
         with reporter.track_progress(finished_count, options.trial_count, learner.problem.n_classes) as progress:
-            dispatcher.run(should_stop, handle_epoch)
+            dispatcher.run(should_stop, handle_epoch, publisher.open_trial_run)
         scheduler.publish_state()
     trial_store.move_displaced_trials(trial_store.optuna_study)
     if scheduler.is_done and finished_count < options.trial_count:

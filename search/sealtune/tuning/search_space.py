@@ -114,7 +114,7 @@ class SearchSpace:
 
     def get_searched_values(self, directory: Path) -> dict[str, tuple[Any, ...]]:
         """Return the values of each hyperparameter with which the preflight check tests whether it has an effect."""
-        return {name: self.get_extremes(name) for name in self.distributions}
+        return {name: get_extremes(distribution) for name, distribution in self.distributions.items()}
 
     def get_default(self, name: str, distribution: BaseDistribution) -> Any:
         """Return the value that trial 0 takes from `distribution`."""
@@ -127,13 +127,6 @@ class SearchSpace:
     def describe(self) -> dict[str, Any]:
         """Return each distribution as text, and the value of each hyperparameter that is not searched."""
         return self.defaults | {name: format_distribution(value) for name, value in self.distributions.items()}
-
-    def get_extremes(self, name: str) -> tuple[Any, ...]:
-        """Return the bounds of a range, or all choices."""
-        distribution: Any = self.distributions[name]
-        if isinstance(distribution, CategoricalDistribution):
-            return tuple(distribution.choices)
-        return distribution.low, distribution.high
 
 
 def _suggest_value(trial: Trial, name: str, distribution: Any) -> None:
@@ -185,6 +178,13 @@ def clip_value(distribution: Any, value: Any) -> Any:
     return float(value)
 
 
+def get_extremes(distribution: Any) -> tuple[Any, ...]:
+    """Return the bounds of a range, or all choices."""
+    if isinstance(distribution, CategoricalDistribution):
+        return tuple(distribution.choices)
+    return distribution.low, distribution.high
+
+
 def get_midpoint(distribution: Any) -> Any:
     if isinstance(distribution, CategoricalDistribution):
         return distribution.choices[0]
@@ -213,7 +213,7 @@ class FunctionSpace(SearchSpace):
         _check_choices(distributions)
         if self.is_grid:
             check_grid(distributions)
-        params = _convert_to_json(trial.params if returned is None else returned)
+        params = _convert_to_json(dict(returned) if isinstance(returned, Mapping) else trial.params)
         self.check_values(params)
         self.check_params(params)
         return params
@@ -328,6 +328,4 @@ def _convert_to_json(params: Any) -> dict[str, Any]:
             f"and dicts of these. Return a name instead, and look it up where it is used."
         )
 
-    if not isinstance(params, dict):
-        raise InputError(f"The `space` function must return a dict of params, got {params!r}.")
     return dict(json.loads(json.dumps(params, default=convert_value)))
