@@ -194,6 +194,7 @@ class Settings(LocaleOptions):
     precision: Literal["float32", "bfloat16"] = "float32"
     grad_clip: Annotated[float, Field(gt=0)] | None = None
     collate_fn: str | None = None
+    encoder: str | None = None
     fit: str | None = None
     pickle: bool = False
     standardise: bool | None = None

@@ -36,6 +36,15 @@ class Candidate:
     selection: Selection
 
     @property
+    def is_final(self) -> bool:
+        """Whether `model` is the final fit on the development and test rows. It then counts as a refit."""
+        return self.selection.tested_digest is not None
+
+    @property
+    def _refit_name(self) -> str:
+        return "final fit" if self.is_final else "refit"
+
+    @property
     def trial(self) -> FrozenTrial:
         """Its only trial, or the best one of an ensemble."""
         assert self.sources[0].trial
@@ -49,13 +58,13 @@ class Candidate:
     def name(self) -> str:
         """A short name for its runs and its logged model in MLflow."""
         name = "ensemble" if self.selection.ensemble else f"trial {self.trial.number}"
-        return f"{name} refit" if self.is_refit else name
+        return f"{name} {self._refit_name}" if self.is_refit else name
 
     @property
     def params(self) -> dict[str, Any]:
         """The params of its runs and its logged model in MLflow."""
         params = {"members": self.describe_sources()} if self.selection.ensemble else dict(self.trial.params)
-        return params | {"val_metrics_from": "the fold models, not this refit"} if self.is_refit else params
+        return params | {"val_metrics_from": f"the fold models, not this {self._refit_name}"} if self.is_refit else params
 
     @cached_property
     def model(self) -> Model:
@@ -102,7 +111,7 @@ class Candidate:
         return f"the ensemble of {trials}{trees}" if self.selection.ensemble else trials
 
     def describe_model(self) -> str:
-        return f"the refit of {self.describe_sources()}" if self.is_refit else self.describe_sources()
+        return f"the {self._refit_name} of {self.describe_sources()}" if self.is_refit else self.describe_sources()
 
     def describe_operating_point(self) -> str:
         rule = self.selection.rule
@@ -111,8 +120,11 @@ class Candidate:
         return f"threshold {self.rounded_threshold}, for {rule.describe()}"
 
     def is_scored_by(self, claim: Claim) -> bool:
-        """Return False if `select` has changed the trial or the threshold since `claim`."""
-        return claim.model_digest == self.model.digest
+        """Return False if `select` has changed the trial or the threshold since `claim`.
+
+        A final fit has the claim of the model that it replaced.
+        """
+        return claim.model_digest == (self.selection.tested_digest or self.model.digest)
 
 
 SPLIT_TEST_HINT = "It is tested in Python, by `split.test(model)`."
@@ -162,12 +174,14 @@ def _build_candidate(study: StudyStore, sorted_trials: list[FrozenTrial], select
     sources: tuple[Source, ...] = (Source(sorted_trials[0]),)
     if selection.ensemble:
         sources = list_ensemble_sources(sorted_trials, selection.has_trees)
+    is_final = selection.tested_digest is not None
+    sources = tuple(replace(source, is_final=is_final) for source in sources)
     logits, tuned_rule = load_validation_outputs(study, sources)
     return Candidate(
         build_model=partial(build_model, study, sources),
         out_of_fold_logits=logits,
         sources=sources,
-        is_refit=bool(study.manifest.settings.refit),
+        is_refit=is_final or bool(study.manifest.settings.refit),
         rows=study.rows,
         tuned_rule=tuned_rule,
         selection=selection,

@@ -26,6 +26,8 @@ class Source:
     trial: FrozenTrial | None
     """None for the trees baseline."""
     weight: float = 1.0
+    is_final: bool = False
+    """Whether its refit is the final fit, which also trains on the spent test rows."""
 
     @property
     def key(self) -> str:
@@ -33,7 +35,7 @@ class Source:
 
     @property
     def refit_key(self) -> str:
-        return f"{self.key}-refit"
+        return f"{self.key}-final" if self.is_final else f"{self.key}-refit"
 
     def describe(self) -> str:
         return f"trial {self.trial.number}" if self.trial else "the boosted trees"

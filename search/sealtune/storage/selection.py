@@ -49,7 +49,7 @@ class Rule(BaseModel, frozen=True):
 class Selection(BaseModel):
     """The user's choice. `trial` and `threshold` are None where the search's result applies."""
 
-    format: Literal[2] = 2
+    format: Literal[2, 3] = 3
     trial: int | None = None
     threshold: float | None = None
     rule: Rule = Rule()
@@ -58,6 +58,8 @@ class Selection(BaseModel):
     """Whether the ensemble includes the trees baseline. A baseline that is fitted later must not change the model."""
     threshold_trials: list[int] | None = None
     """The trials for which `threshold` was computed. Older selections name theirs in `trial`."""
+    tested_digest: str | None = None
+    """Set by `finalize`: the digest of the tested model, which the final fit of the same recipe replaces."""
 
 
 def format_select_command(study_name: str, rule: Rule, trial_number: int | None = None, ensemble: bool = False) -> str:
