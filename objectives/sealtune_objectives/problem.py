@@ -1,7 +1,9 @@
 """The inputs of a learner, which are development rows only. There is no field for test rows."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.schema import TableSchema
@@ -11,6 +13,8 @@ if TYPE_CHECKING:
 
 TENSOR_DIRECTORY = "inputs"
 """The subdirectory of a learner's directory to which tensor rows are written before `prepare_inputs` is called."""
+RAW_DIRECTORY = "raw_inputs"
+"""With an encoder: its inputs. `TENSOR_DIRECTORY` then holds its outputs."""
 
 
 class LearnerError(ValueError):
@@ -39,6 +43,23 @@ class Problem:
     clusters: Array
     """The cluster id of each row. Rows that depend on each other share an id."""
     folds: tuple[Fold, ...]
+    weights: Array | None = field(default=None, kw_only=True)
+    """The user's weight of each row, or None if all rows count alike."""
+
+    def compute_loss_weights(self, fold_index: int) -> Array | None:
+        """Return `weights` with a mean of 1 in the fold's training rows, so that their unit has no effect."""
+        if self.weights is None:
+            return None
+        return np.asarray(self.weights / self.weights[self.folds[fold_index].train].mean(), np.float32)
+
+    def check_weights(self) -> None:
+        for index, fold in enumerate(self.folds if self.weights is not None else ()):
+            assert self.weights is not None
+            totals = np.bincount(self.labels[fold.train], self.weights[fold.train], self.n_classes)
+            if not (totals.all() and self.weights[fold.validation].any()):
+                raise LearnerError(
+                    f"In fold {index}, `weight` is zero for all training rows of a class, or for all validation rows."
+                )
 
     @property
     def n_outputs(self) -> int:
@@ -59,3 +80,5 @@ class TableInputs:
     """The category columns that a fit function receives as text."""
     row_labels: "pd.Index | None" = None
     """Each row's index label in the user's data, which a fit function receives as the index."""
+    fitted_config: Any = None
+    """The config of a preprocessor to apply, instead of fitting a new one."""

@@ -65,6 +65,7 @@ def tune(
     test_data: Any = None,
     validation_data: Any = None,
     id: str | None = None,
+    weight: str | None = None,
     group: str | None = None,
     time: str | None = None,
     gap: float | str | None = None,
@@ -97,6 +98,7 @@ def tune(
     grad_clip: float | None = None,
     collate_fn: Function | None = None,
     eval_dataset: Any = None,
+    encoder: Function | None = None,
     fit: Function | None = None,
     pickle: bool | None = None,
     standardise: bool | None = None,
@@ -131,6 +133,7 @@ def tune(
         test_data: Rows to seal as the test set, in the same form as `data`. Default: a fifth of `data`.
         validation_data: Rows to validate on instead of cross-validation folds.
         id: The column that identifies a row to the guard. `predict` passes it through.
+        weight: A column that weights each row in the training loss. It is never a feature, and F1 ignores it.
         group: A column whose groups each stay in one partition and one fold.
         time: A column to split by: the test takes the latest rows, and folds validate on later rows.
         gap: The time to leave out before each later partition, such as "7d". Requires `time`.
@@ -166,6 +169,8 @@ def tune(
         grad_clip: The maximum norm of the gradient. Requires `network`.
         collate_fn: A function from a list of a Dataset's items to `(inputs, labels)`, as for a DataLoader.
         eval_dataset: The rows of `data` without random transforms, for validation, the test and the guard.
+        encoder: A frozen `nn.Module`, or a function that returns one, from a batch of inputs to `[row, feature]`. It
+            runs once for each row, and the built-in network, `network` or `fit` is trained on its outputs.
         fit: `fit(params, train, validation)`, which returns a trained model; or "trees" or "linear".
         pickle: Store the models of `fit` with pickle, and let a pickle hold data that your code refers to. Default:
             False.

@@ -24,6 +24,10 @@ from sealtune.errors import InputError
 TEST_REPORT_SETTINGS = ("metrics", "slices")
 RECIPE_FUNCTIONS = ("augment", "loss", "optimizer", "scheduler", "collate_fn")
 """The settings that name a function for the training loop of `network`."""
+ENCODER_AUGMENTATION_MESSAGE = (
+    "`encoder` runs once for each row, so it excludes `augment`, `eval_dataset` and an augmented Dataset. Pass the "
+    "rows without random transforms, or put the encoder inside `network`."
+)
 SAMPLER_NAMES = ("tpe", "random", "qmc", "grid")
 SPACE_VERSION = 2
 """Increases whenever a default range or value in tuning/default_spaces.py changes."""
@@ -38,6 +42,8 @@ _TUNE_ONLY_SETTINGS = {
     "space",
     "network",
     "fit",
+    "encoder",
+    "weight",
     "refit",
     "ray",
     "dry_run",
@@ -157,6 +163,7 @@ class Settings(LocaleOptions):
     number: Names = ()
     encoding: str | None = None
     id: Text | None = None
+    weight: Text | None = None
 
     group: Text | None = None
     time: Text | None = None
@@ -233,14 +240,16 @@ class Settings(LocaleOptions):
         requirements = {"gap": "time", "pickle": "fit", "scheduler_interval": "scheduler"}
         requirements |= dict.fromkeys([*RECIPE_FUNCTIONS, "grad_clip"], "network")
         del requirements["collate_fn"]  # `fit` and `seal` take it too
-        if self.collate_fn:
-            del requirements["pickle"]  # `collate_fn` itself may be pickled
+        if self.collate_fn or self.encoder:
+            del requirements["pickle"]  # they are pickled themselves
         for setting, required in requirements.items():
             if getattr(self, setting) and not getattr(self, required):
                 raise ValueError(f"`{setting}` requires `{required}`")
         for function, name in (("loss", "class_weight"), ("optimizer", "decay_form")):
             if getattr(self, function) and isinstance(self.space, dict) and name in self.space:
                 raise ValueError(f"`space.{name}` applies only to the default {function}, so it excludes `{function}`")
+        if self.encoder and self.augment:
+            raise ValueError(ENCODER_AUGMENTATION_MESSAGE)
         if self.precision != "float32" and not self.network:
             raise ValueError("`precision` requires `network`")
         if self.batch_size and not self.fit and isinstance(self.space, dict) and "batch_size" in self.space:
@@ -258,8 +267,8 @@ class Settings(LocaleOptions):
 
     @property
     def keeps_text(self) -> bool:
-        """Whether free-text columns are features, which only a user's `fit` function supports."""
-        return bool(self.fit) and ":" in str(self.fit)
+        """Whether free-text columns are features, which only a user's `fit` function or `encoder` supports."""
+        return ":" in str(self.fit) or bool(self.encoder)
 
     @property
     def space_version(self) -> int:

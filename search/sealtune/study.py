@@ -112,8 +112,9 @@ class Study:
     ) -> dict[str, Any]:
         """Choose the model or the threshold for all later steps, and return the new `summary()`.
 
-        Without arguments, restore the best trial and its tuned threshold. At most one threshold rule may be given, and
-        it requires two classes. With `refit`, the chosen trials are refitted now, which requires the user's code.
+        Without arguments, restore the best trial and its tuned threshold or, after `finalize`, the tested model. At
+        most one threshold rule may be given, and it requires two classes. With `refit`, the chosen trials are
+        refitted now, which requires the user's code.
 
         Args:
             trial: The number of a complete trial. Default: the best one, also after the study is resumed. A threshold
@@ -166,6 +167,25 @@ class Study:
             self.store.trials.checkpoints.remove_others(())  # a tested study never resumes its unfinished trials
         publish_test(claim, self.store.workspace, Reporter().warn)
         return claim
+
+    def finalize(self, *, allow_code_change: bool = False) -> dict[str, Any]:
+        """After the test, train the tested recipe once more on the development and test rows. Return the `summary()`.
+
+        The result becomes the candidate, with the same encoding and threshold. `select()` returns to the tested model.
+
+        Args:
+            allow_code_change: Train although your code has changed since `tune`.
+
+        Raises:
+            RefusedError: The study has not been tested, or the selection has changed since its test.
+        """
+        from sealtune.lifecycle.finalize import finalize_study
+        from sealtune.review.publishing import refresh_studies
+
+        with translate_storage_errors(), self.store.lock_exclusive():
+            finalize_study(self.store, allow_code_change, Reporter())
+        refresh_studies([self.store], Reporter().warn)
+        return self.summary()
 
     def promote(
         self,

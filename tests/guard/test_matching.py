@@ -45,7 +45,7 @@ SAME_ROWS = {
     "integers as floats": lambda t: t.astype({"age": float, "calls": float}),
     "float32": lambda t: t.astype({"income": "float32", "usage": "float32"}),
     "labels re-encoded": lambda t: t.assign(churned=(t.churned == "yes").astype(int)),
-    "labels inverted": lambda t: t.assign(churned=(t.churned == "no").astype(int)),
+    "labels inverted": lambda t: t.assign(churned=t.churned.map({"yes": "no", "no": "yes"})),
     "features added": lambda t: t.assign(ratio=t.income / t.age, square=t.usage**2),
     "a counter added": lambda t: t.sample(frac=1, random_state=3).assign(row=range(len(t))),
     "the best column dropped": lambda t: t.drop(columns="income"),

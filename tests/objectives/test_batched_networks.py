@@ -20,11 +20,12 @@ from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.mlp.batched_networks import BatchedNetworks
 from sealtune_objectives.mlp.compiling import GPU_OPTIONS, compile_for_gpu, trace_step
 from sealtune_objectives.mlp.network import unpack_parameters
-from sealtune_objectives.mlp.step import collect_tensors, map_tensors, orthogonalize_matrices
+from sealtune_objectives.mlp.step import collect_tensors, orthogonalize_matrices
 from sealtune_objectives.mlp.trainer import BatchedTrainer, StepMismatchError, check_step
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Fold
 from sealtune_objectives.training.config import TrainingConfig
+from sealtune_objectives.training.curves import map_tensors
 
 HIDDEN, SEED = (12, 8), 5
 NORMS = ["batch", "layer", "none"]

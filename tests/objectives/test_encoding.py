@@ -8,7 +8,7 @@ from sealtune_objectives.datasets.encoding import encode_table
 from sealtune_objectives.inference.cells import UnreadableInputError
 from sealtune_objectives.inference.encoding import encode_rows, iter_encoded_rows
 from sealtune_objectives.inference.reading import read_rows
-from sealtune_objectives.problem import Fold
+from sealtune_objectives.problem import Fold, Problem, TableInputs
 
 KINDS = {"amount": "number", "code": "category", "day": "date"}
 
@@ -21,9 +21,9 @@ def make_schema(kinds):
 def fit_encoding(frame, kinds, labels=None, clusters=None):
     rows = np.arange(len(frame))
     folds = [Fold(rows[rows % 3 != fold_index], rows[rows % 3 == fold_index]) for fold_index in range(3)]
-    return encode_table(
-        frame, make_schema(kinds), rows % 2 if labels is None else labels, rows if clusters is None else clusters, folds
-    )
+    labels = rows % 2 if labels is None else labels
+    problem = Problem(labels, int(labels.max()) + 1, rows if clusters is None else clusters, tuple(folds))
+    return encode_table(TableInputs(frame, make_schema(kinds)), problem)
 
 
 @pytest.fixture

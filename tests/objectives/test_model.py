@@ -13,7 +13,7 @@ from sealtune_objectives.inference.encoding import encode_rows
 from sealtune_objectives.inference.model import DecisionRule, Member, Model, Parameters, Preprocessor, Schema
 from sealtune_objectives.inference.predictor import Predictor
 from sealtune_objectives.inference.raw_columns import build_feature_frame
-from sealtune_objectives.problem import Fold, TableInputs
+from sealtune_objectives.problem import Fold, Problem, TableInputs
 from sealtune_objectives.serialization.fitted_models import serialize_model
 
 ROWS = np.arange(300)
@@ -50,7 +50,7 @@ def make_lightgbm_member(weight, validation_fold):
 def members_with_logits():
     """The validation folds are 1, None, 0 and 1, so no member's index is its fold."""
     folds = [Fold(ROWS[:150], ROWS[150:]), Fold(ROWS[150:], ROWS[:150])]
-    encoding = encode_table(FRAME, TABLE_SCHEMA, LABELS, ROWS, folds).encoding
+    encoding = encode_table(TableInputs(FRAME, TABLE_SCHEMA), Problem(LABELS, 2, ROWS, tuple(folds))).encoding
     return [
         make_mlp_member(encoding, fold_index=1, weight=1.0),
         make_lightgbm_member(weight=3.0, validation_fold=None),

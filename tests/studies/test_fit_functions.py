@@ -18,7 +18,7 @@ import own_models
 import sealtune
 from sealtune.candidates import reproduction
 from sealtune.candidates.candidate import load_candidate
-from sealtune.storage.upgrades import compute_bytecode_digest
+from sealtune.storage.upgrades import _compute_bytecode_digest
 from sealtune.tracking import prediction_code
 from support import QUICK, assert_stores_agree, create_client, find_runs, make_customer_frame, run_cli
 
@@ -244,7 +244,7 @@ def test_code_digest_is_unchanged_from_stored_studies():
 
     code = fit.__code__
     hashed = repr(((code.co_code, code.co_names, list(code.co_consts)), [1]))
-    assert compute_bytecode_digest(fit) == hashlib.sha256(hashed.encode()).hexdigest()[:16]
+    assert _compute_bytecode_digest(fit) == hashlib.sha256(hashed.encode()).hexdigest()[:16]
 
 
 def test_code_digest_depends_on_code_and_bound_values():
@@ -258,5 +258,5 @@ def test_code_digest_depends_on_code_and_bound_values():
         partial(make_fit_function(1), more=3),
         lambda *_: 1,
     ]
-    assert len({compute_bytecode_digest(function) for function in functions}) == len(functions)
-    assert compute_bytecode_digest(make_fit_function(1)) == compute_bytecode_digest(make_fit_function(1))
+    assert len({_compute_bytecode_digest(function) for function in functions}) == len(functions)
+    assert _compute_bytecode_digest(make_fit_function(1)) == _compute_bytecode_digest(make_fit_function(1))

@@ -1,6 +1,7 @@
 """Fitting of the feature encoding on development rows. docs/recipe.md measures the effect of each part."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from sealtune_objectives.inference.encoding import (
 )
 from sealtune_objectives.inference.model import Preprocessor
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.inference.schema import TableSchema
 from sealtune_objectives.inference.tensors import Scaling, count_row_elements, iter_chunks, scale_tensors
 from sealtune_objectives.learner import Preprocessing
 from sealtune_objectives.problem import Fold, LearnerError, Problem, TableInputs
@@ -45,7 +45,7 @@ class EncodedTable:
 
 def prepare_encoded_table(inputs: TableInputs, problem: Problem, directory: Path, with_ramps: bool) -> Preprocessing:
     """Fit the encoding, and write the encoded rows to `directory`."""
-    encoded = encode_table(inputs.frame, inputs.schema, problem.labels, problem.clusters, problem.folds, with_ramps)
+    encoded = encode_table(inputs, problem, with_ramps)
     write_features(directory, encoded.features, encoded.target_encodings)
     return Preprocessing("table", inputs.schema, Preprocessor("encoded_table", encoded.encoding))
 
@@ -59,29 +59,23 @@ def prepare_encoded_array(inputs: ArrayInputs, directory: Path) -> Preprocessing
             f"which it standardizes. For these inputs, pass your own `network` or `fit`."
         )
     parts = inputs.rows.take(np.arange(len(inputs.rows)))
-    scaling = fit_scaling(inputs.rows)
+    scaling = inputs.fitted_config or fit_scaling(inputs.rows)
     features = scale_tensors(scaling, parts)["0"].reshape(len(inputs.rows), -1)
     write_features(directory, np.ascontiguousarray(features), None)
     return Preprocessing("tensors", schema, Preprocessor("tensors", scaling))
 
 
-def encode_table(
-    frame: pd.DataFrame,
-    schema: TableSchema,
-    labels: Array,
-    clusters: Array,
-    folds: Sequence[Fold],
-    with_ramps: bool = True,
-) -> EncodedTable:
-    """Fit an encoding on `frame` and apply it. Rows with equal `clusters` ids depend on each other."""
-    encoding = Encoding(
-        columns=[EncodedColumn(name=column["name"], kind=column["kind"]) for column in schema["columns"]]
-    )
-    # Categories come last, so that the target encodings can be indexed from the end of the features.
-    encoding["columns"].sort(key=lambda column: column["kind"] == "category")
-    _fit_numbers(encoding, frame.iloc[:: len(frame) // _MAX_SAMPLED_ROWS + 1], with_ramps)
+def encode_table(inputs: TableInputs, problem: Problem, with_ramps: bool = True) -> EncodedTable:
+    """Fit an encoding and apply it. Of an encoding that is already fitted, only the target encodings are renewed."""
+    frame, schema, folds = inputs.frame, inputs.schema, problem.folds
+    encoding: Encoding = copy.deepcopy(inputs.fitted_config)
+    if encoding is None:
+        columns = [EncodedColumn(name=column["name"], kind=column["kind"]) for column in schema["columns"]]
+        # Categories come last, so that the target encodings can be indexed from the end of the features.
+        encoding = Encoding(columns=sorted(columns, key=lambda column: column["kind"] == "category"))
+        _fit_numbers(encoding, frame.iloc[:: len(frame) // _MAX_SAMPLED_ROWS + 1], with_ramps)
     categories = [column for column in encoding["columns"] if column["kind"] == "category"]
-    encodings = [_fit_levels(column, frame[column["name"]], labels, clusters, folds) for column in categories]
+    encodings = [_fit_levels(column, frame[column["name"]], problem) for column in categories]
 
     width, chunk_size = encode_rows(encoding, frame[:1]).shape[1], _MAX_CELLS_PER_CHUNK // len(schema["columns"]) + 1
     features = np.empty((len(frame), width), np.float32)
@@ -155,9 +149,7 @@ def _fit_scale(values: Array, n_ramps: int) -> Scale:
     )
 
 
-def _fit_levels(
-    column: EncodedColumn, cells: pd.Series, labels: Array, clusters: Array, folds: Sequence[Fold]
-) -> Array:
+def _fit_levels(column: EncodedColumn, cells: pd.Series, problem: Problem) -> Array:
     """Select the levels to one-hot encode. Return the target encodings of the others, `[fold, row, output]`.
 
     A fold's target encodings use only its training labels, and never those of the row's own cluster. If the folds
@@ -165,21 +157,28 @@ def _fit_levels(
     """
     codes, keys = factorize_levels(cells)
     keys, codes = [MISSING_LEVEL, *keys], codes + 1
-    counts = np.bincount(codes, minlength=len(keys))
-    by_count = sorted(np.flatnonzero(counts), key=lambda code: (-counts[code], keys[code]))
-    common = [code for code in by_count[:_MAX_LEVELS] if counts[code] >= _MIN_ROWS_PER_LEVEL] or by_count[:1]
-    column["levels"], rare = [keys[code] for code in common], by_count[len(common) :]
+    labels, clusters, folds = problem.labels, problem.clusters, problem.folds
+    if "levels" in column:
+        rare = [code for code, key in enumerate(keys) if key in column.get("rare_levels", ())]
+    else:
+        counts = np.bincount(codes, minlength=len(keys))
+        by_count = sorted(np.flatnonzero(counts).tolist(), key=lambda code: (-counts[code], keys[code]))
+        common = [code for code in by_count[:_MAX_LEVELS] if counts[code] >= _MIN_ROWS_PER_LEVEL] or by_count[:1]
+        column["levels"], rare = [keys[code] for code in common], by_count[len(common) :]
     if len(rare) < _MIN_RARE_LEVELS:
         return np.zeros((len(folds), len(cells), 0), np.float32)
-    n_classes = int(labels.max()) + 1
+    n_classes, is_rare = problem.n_classes, np.isin(np.arange(len(keys)), rare)
 
     def compute_log_lift(rows: Array) -> Array:
+        weights = None
+        if problem.weights is not None and problem.weights[rows].any():
+            weights = problem.weights[rows] / problem.weights[rows].mean()
         pair_codes = codes[rows] * n_classes + labels[rows]
-        class_counts = np.bincount(pair_codes, minlength=len(keys) * n_classes).reshape(-1, n_classes)
+        class_counts = np.bincount(pair_codes, weights, len(keys) * n_classes).reshape(-1, n_classes)
         prior = (class_counts.sum(axis=0) + 1) / (len(rows) + n_classes)
         smoothed = (class_counts + _PRIOR_ROW_COUNT * prior) / (class_counts.sum(1, keepdims=True) + _PRIOR_ROW_COUNT)
         lift = np.log(smoothed / prior)
-        lift[common] = 0
+        lift[~is_rare] = 0
         return np.asarray(lift[:, 1:] - lift[:, :1] if n_classes == 2 else lift).round(4)
 
     by_level = np.stack([compute_log_lift(fold.train) for fold in folds], axis=1)

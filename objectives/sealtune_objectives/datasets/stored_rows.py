@@ -78,6 +78,13 @@ class IndexedRows:
     loader_count: int = 0
     """The number of processes that `StoredRows.write` may use."""
 
+    @classmethod
+    def from_sources(cls, schema: TensorSchema, parts: Sequence[tuple[Any, Array]]) -> "IndexedRows":
+        """Concatenate the rows of each pair of a source and indices in it."""
+        keys = np.repeat(np.arange(len(parts)), [len(indices) for _, indices in parts])
+        sources = {key: source for key, (source, _) in enumerate(parts)}
+        return cls(schema, sources, keys, np.concatenate([indices for _, indices in parts]))
+
     def subset(self, indices: Array) -> "IndexedRows":
         keys = self.source_keys[indices]
         sources = {key: self.sources[key] for key in np.unique(keys).tolist()}
@@ -241,6 +248,8 @@ class ArrayInputs:
     rows: StoredRows
     is_standardized: bool
     """Only a single array can be standardized: a Dataset or several arrays keep their values."""
+    fitted_config: Any = None
+    """The scaling to apply, instead of fitting a new one."""
 
 
 Inputs = TableInputs | ArrayInputs

@@ -19,7 +19,7 @@ from sealtune_objectives.problem import TENSOR_DIRECTORY
 
 
 def prepare_tensors(inputs: ArrayInputs) -> Preprocessing:
-    scaling = fit_scaling(inputs.rows) if inputs.is_standardized else None
+    scaling = (inputs.fitted_config or fit_scaling(inputs.rows)) if inputs.is_standardized else None
     return Preprocessing("tensors", inputs.rows.schema, Preprocessor("tensors", scaling))
 
 

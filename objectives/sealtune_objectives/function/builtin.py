@@ -24,7 +24,7 @@ def fit_linear(params: Params, train: Any, validation: Any) -> Any:
         _make_column_transformer(train.inputs, numbers, categories), LogisticRegression(C=params["C"], max_iter=200)
     )
     with warnings.catch_warnings(action="ignore"):
-        return model.fit(train.inputs, train.labels)
+        return model.fit(train.inputs, train.labels, logisticregression__sample_weight=_normalize_weights(train))
 
 
 def fit_trees(params: Params, train: Any, validation: Any) -> Any:
@@ -44,11 +44,23 @@ def fit_trees(params: Params, train: Any, validation: Any) -> Any:
         early_stopping=True,
         random_state=train.seed,
     )
-    trees.fit(inputs, train.labels, X_val=columns.transform(validation.inputs), y_val=validation.labels)
+    trees.fit(
+        inputs,
+        train.labels,
+        _normalize_weights(train),
+        X_val=columns.transform(validation.inputs),
+        y_val=validation.labels,
+        sample_weight_val=_normalize_weights(validation),
+    )
     for train_score, val_score in zip(trees.train_score_[1:], trees.validation_score_[1:], strict=True):
         train.report(loss=-train_score)
         validation.report(loss=-val_score)
     return make_pipeline(columns, trees)
+
+
+def _normalize_weights(rows: Any) -> Any:
+    """Scale the weights to a mean of 1, because their unit would change the strength of the regularization."""
+    return None if rows.weights is None else rows.weights / rows.weights.mean()
 
 
 def _make_column_transformer(inputs: Any, numbers: Any, categories: Any) -> Any:

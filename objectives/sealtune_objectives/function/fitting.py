@@ -82,7 +82,8 @@ class FoldFitter:
         for prefix, indices in (("train", fold.train), ("val", fold.validation)):
             labels = self.problem.labels[indices]
             inputs = self.source.get_fit_inputs(indices, labels, is_training=prefix == "train")
-            partitions[prefix] = FoldData(inputs, labels, job.seed % 2**31, device, context, prefix)
+            weights = None if self.problem.weights is None else self.problem.weights[indices]
+            partitions[prefix] = FoldData(inputs, labels, weights, job.seed % 2**31, device, context, prefix)
         if self.stores_models:  # a baseline may run in the user's process, and must not reseed it
             seed_libraries(job.seed)
         call = partial(function, dict(job.params), partitions["train"], partitions["val"])

@@ -110,10 +110,13 @@ class FoldData:
     """A DataFrame of the feature columns with the user's index, the arrays, or a Dataset of `(inputs, label)`."""
     labels: Array
     """Class indices in `range(n_classes)`. With two classes, class 1 is the positive class."""
+    weights: Array | None
+    """The values of the `weight` column, or None without one."""
     seed: int
     device: str
-    _context: FitContext | None = field(repr=False)
-    """None in a pickled copy, such as one that a callback of the returned model holds."""
+    _context: "FitContext | None" = field(repr=False)
+    """None in a pickled copy, such as one that a callback of the returned model holds. The annotation is a
+    string, so that such a copy does not include the class."""
     _metric_prefix: str = field(repr=False)
     was_matrix_accessed: bool = False
 

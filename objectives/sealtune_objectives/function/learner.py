@@ -57,7 +57,7 @@ class FitOptions:
 def prepare_inputs(inputs: Inputs, problem: Problem, directory: Path) -> Preprocessing:
     if isinstance(inputs, ArrayInputs):
         return prepare_tensors(inputs)
-    config = fit_levels(inputs)
+    config = inputs.fitted_config or fit_levels(inputs)
     frame = build_feature_frame(config, inputs.frame)
     if (labels := inputs.row_labels) is not None:
         has_mixed_types = labels.inferred_type.startswith("mixed") and labels.nlevels == 1

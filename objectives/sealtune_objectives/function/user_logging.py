@@ -39,7 +39,7 @@ def discard_logs(on_used: Callable[[], None] = lambda: None) -> Iterator[None]:
         try:
             with _use_store(f"sqlite:///{database}"), ExitStack() as cleanup:
                 cleanup.callback(_remove_artifacts, database)
-                if (mlflow := sys.modules.get("mlflow")) and mlflow.active_run():  # it belongs to the user's script
+                if (mlflow := _get_imported_mlflow()) and mlflow.active_run():  # it belongs to the user's script
                     run = mlflow.MlflowClient().create_run("0").info
                     cleanup.enter_context(_activate_run(mlflow, TrackedRun("", "0", run.run_id)))
                 yield
@@ -51,7 +51,7 @@ def discard_logs(on_used: Callable[[], None] = lambda: None) -> Iterator[None]:
 @contextmanager
 def _use_store(uri: str) -> Iterator[None]:
     """Point MLflow at `uri`. Afterwards end the runs that are left active, and restore the process's own settings."""
-    mlflow = sys.modules.get("mlflow")
+    mlflow = _get_imported_mlflow()
     environment = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
     outer_run = mlflow and mlflow.active_run()
     os.environ["MLFLOW_TRACKING_URI"] = uri
@@ -80,11 +80,16 @@ def _activate_run(mlflow: Any, run: TrackedRun) -> Iterator[None]:
 
 def _end_runs_above(outer_run: Any) -> bool:
     """End each active run that was started after `outer_run`, and return whether that one is then active."""
-    while (mlflow := sys.modules.get("mlflow")) and (active_run := mlflow.active_run()):
+    while (mlflow := _get_imported_mlflow()) and (active_run := mlflow.active_run()):
         if active_run is outer_run:
             return True
         mlflow.end_run()
     return False
+
+
+def _get_imported_mlflow() -> Any:
+    """Return MLflow if this process uses it. `import_module` waits for another thread that is still importing it."""
+    return importlib.import_module("mlflow") if "mlflow" in sys.modules else None
 
 
 def _restore_environment(environment: dict[str, str]) -> None:

@@ -17,7 +17,8 @@ from .schema import Label
 MODEL_FORMAT = 4
 DESCRIPTION_FILE = "model.json"
 CODE_DIRECTORY = "code"
-_TENSOR_FILE, _COLLATE_FILE = "members.safetensors", "collate_fn.bin"
+_TENSOR_FILE = "members.safetensors"
+_SHARED_PARTS = ("collate_fn", "encoder")
 
 InputKind = Literal["table", "tensors"]
 PreprocessorKind = Literal["encoded_table", "feature_frame", "tensors"]
@@ -91,6 +92,8 @@ class Model:
     """The source files that load and run it where it is deployed, by name."""
     collate_fn: Parameters | None = None
     """The user's function as a pickle, if `schema` has a collation."""
+    encoder: Parameters | None = None
+    """A pickled module that runs once for all members, whose preprocessors then get its outputs."""
     format: int = MODEL_FORMAT
     """The format that `code` reads."""
 
@@ -105,7 +108,7 @@ class Model:
     @property
     def packages(self) -> list[str]:
         """The distributions that prediction needs."""
-        parts = [*(member.parameters for member in self.members), self.collate_fn]
+        parts = [*(member.parameters for member in self.members), self.collate_fn, self.encoder]
         required = {name for part in parts if part for name in part.options.get("packages", ())}
         return sorted({"numpy", "pandas", "safetensors"} | required)
 
@@ -117,6 +120,12 @@ class Model:
         """Return the model of those members that were not trained on the validation rows of `fold_index`."""
         members = tuple(member for member in self.members if member.validation_fold == fold_index)
         return replace(self, members=members, inherited_digest=None)
+
+    def without_encoder(self) -> "Model":
+        """Return the model of the same members that takes the encoder's outputs."""
+        assert self.encoder
+        schema = Schema("tensors", self.encoder.options["outputs"], self.schema.classes)
+        return replace(self, schema=schema, collate_fn=None, encoder=None)
 
     def to_files(self) -> dict[str, bytes]:
         """Return the content of each file by relative path. Shared configs, payloads and tensors are stored once."""
@@ -142,9 +151,11 @@ class Model:
             "inherited_digest": self.inherited_digest,
         }
         files = {}
-        if self.collate_fn and self.collate_fn.payload:
-            description["collate_fn"] = self.collate_fn.options
-            files[_COLLATE_FILE] = self.collate_fn.payload
+        for name in _SHARED_PARTS:
+            if (part := getattr(self, name)) and part.payload:
+                description[name] = part.options
+                files[f"{name}.bin"] = part.payload
+                files[f"{name}.safetensors"] = safetensors.numpy.save(part.tensors)
         tensors = flatten_weights([member.parameters.tensors for member in self.members])
         if self.format > 3:
             description["aliases"] = _remove_shared_tensors(tensors)
@@ -172,9 +183,12 @@ class Model:
         decision_rule = DecisionRule(**description["decision_rule"])
         prefix = f"{CODE_DIRECTORY}/"
         code = {name.removeprefix(prefix): source for name, source in files.items() if name.startswith(prefix)}
-        collate_fn = None
-        if "collate_fn" in description:
-            collate_fn = Parameters(payload=files[_COLLATE_FILE], options=description["collate_fn"])
+        collate_fn, encoder = (
+            Parameters(safetensors.numpy.load(files[f"{name}.safetensors"]), files[f"{name}.bin"], description[name])
+            if name in description
+            else None
+            for name in _SHARED_PARTS
+        )
         return cls(
             schema=Schema(**description["schema"]),
             members=tuple(members),
@@ -182,6 +196,7 @@ class Model:
             inherited_digest=description["inherited_digest"],
             code=code,
             collate_fn=collate_fn,
+            encoder=encoder,
             format=description["format"],
         )
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from .collation import Collator
+from .encoder import Encoder, convert_table
 from .encoding import iter_encoded_rows
 from .members import load_member
 from .model import CODE_DIRECTORY, DecisionRule, Model, Preprocessor, Schema
@@ -35,7 +36,10 @@ class Predictor:
         self.map_chunks: Callable[..., Iterable[Array]] = map
         """Applies a function to the chunks of the rows, in order."""
         self._logit_functions = [load_member(member.kind, member.parameters) for member in model.members]
-        self._collator = model.collate_fn and Collator(model.schema.inputs, model.collate_fn)
+        self._encoder = model.encoder and Encoder(model.encoder, model.collate_fn)
+        heads = model.without_encoder() if model.encoder else model
+        self._member_schema = heads.schema
+        self._collator = heads.collate_fn and Collator(model.schema.inputs, heads.collate_fn)
 
     @classmethod
     def from_directory(cls, directory: Path) -> "Predictor":
@@ -49,7 +53,9 @@ class Predictor:
 
     def predict_logits(self, rows: Any) -> Array:
         """Return the weighted mean of the members' logits, `[row, class]`."""
-        schema = self.model.schema
+        schema = self._member_schema
+        if self._encoder:
+            rows = self.encode_rows(rows)
         chunks = [np.zeros((0, len(schema.classes)), np.float32)]
         if self._collator:
             chunks += self._collator.compute_logits(self._compute_mean_logits, rows)
@@ -60,11 +66,19 @@ class Predictor:
             raise ValueError(f"The model's logits for row {invalid_rows[0]} are not finite. Check it for NaN values.")
         return logits
 
+    def encode_rows(self, rows: Any) -> Array:
+        """Return the outputs of the model's encoder."""
+        assert self._encoder
+        if self.model.schema.input_kind == "table":
+            rows = convert_table(read_rows(self.model.schema.inputs, rows), bool(self.model.collate_fn))
+        features = self._encoder.encode_rows(rows)
+        return features.reshape(len(features), *self._member_schema.inputs["parts"][0]["shape"])
+
     def _compute_mean_logits(self, chunk: Any) -> Array:
         logits: list[Array] = []
         preprocessors = (member.preprocessor for member in self.model.members)
         for _, group in groupby(preprocessors, key=lambda preprocessor: id(preprocessor.config)):
-            for inputs in iter_member_inputs(self.model.schema, list(group), chunk):
+            for inputs in iter_member_inputs(self._member_schema, list(group), chunk):
                 logits.append(self._logit_functions[len(logits)](inputs))
         weights = np.array([member.weight for member in self.model.members], np.float32)
         return np.asarray(np.average(logits, axis=0, weights=weights))

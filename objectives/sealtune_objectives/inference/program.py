@@ -23,15 +23,21 @@ def compute_module_logits(module: Callable[..., torch.Tensor], inputs: Iterable[
     """
     arrays = list(inputs)
     batch_size = get_inference_batch_size(sum(array[0].size for array in arrays))
+    logits = compute_module_outputs(module, arrays, batch_size, device)
+    if logits.shape[1] == 1:
+        return np.hstack([np.zeros_like(logits), logits])
+    return logits - logits[:, :1] if logits.shape[1] == 2 else logits
+
+
+def compute_module_outputs(
+    module: Callable[..., torch.Tensor], arrays: list[Array], batch_size: int, device: str
+) -> Array:
     outputs = []
     with torch.no_grad():
         for start in range(0, len(arrays[0]), batch_size):
             batch = [torch.tensor(array[start : start + batch_size], device=device) for array in arrays]
             outputs.append(module(*batch).reshape(len(batch[0]), -1))
-    logits = torch.cat(outputs).float().cpu().numpy()
-    if logits.shape[1] == 1:
-        return np.hstack([np.zeros_like(logits), logits])
-    return logits - logits[:, :1] if logits.shape[1] == 2 else logits
+    return torch.cat(outputs).float().cpu().numpy()
 
 
 def convert_to_tensor(array: Array) -> torch.Tensor:

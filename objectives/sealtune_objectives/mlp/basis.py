@@ -38,12 +38,12 @@ class Basis:
     embedding_size: int
 
     @classmethod
-    def fit(cls, problem: EncodedProblem) -> "Basis":
+    def fit(cls, problem: EncodedProblem, embeds_numbers: bool = True) -> "Basis":
         n_rows, n_inputs = problem.features.shape
         sample = problem.features[:: n_rows // max(_MAX_SAMPLE_CELLS // n_inputs, _MIN_SAMPLE_ROWS) + 1].copy()
         if problem.target_encodings:
             sample[:, problem.target_encodings.columns] = 0  # target encodings are derived from labels
-        is_embedded = ((sample > sample.min(axis=0)) & (sample < sample.max(axis=0))).any(axis=0)
+        is_embedded = ((sample > sample.min(axis=0)) & (sample < sample.max(axis=0))).any(axis=0) & embeds_numbers
         embedded, has_embedded = _select_nonempty(is_embedded)
         passthrough, has_passthrough = _select_nonempty(~is_embedded)
         n_knots, embedding_size = next(

@@ -35,11 +35,10 @@ from sealtune_objectives.mlp.step import (
     State,
     build_targets,
     collect_tensors,
-    map_tensors,
     train_step,
 )
 from sealtune_objectives.planning import ExecutionPlan
-from sealtune_objectives.training.curves import compute_validation_metrics, cross_entropy
+from sealtune_objectives.training.curves import compute_validation_metrics, cross_entropy, map_tensors
 
 _AVERAGED_EPOCHS = 3
 _LOGIT_SCALES = (0.6, 0.68, 0.76, 0.84, 0.92, 1.0, 1.08)
@@ -209,14 +208,16 @@ class BatchedNetworks:
         """
         slots, batches = self.slots, self.batches
         parameters = unpack_parameters(slots.state.average.parameters, self.problem.n_outputs)
-        rows = batches.validation_rows.index_select(0, self._get_group_folds(slots))
+        folds = self._get_group_folds(slots)
+        rows = batches.validation_rows.index_select(0, folds)
         chunks = []
         for chunk in rows.split(batches.validation_chunk, dim=1):
             inputs = build_network_inputs(self._table.gather_rows(chunk), self._constants.basis, self._validation_dtype)
             chunks.append(forward(parameters, self._norms, inputs, statistics=slots.state.average.statistics)[0])
         logits = torch.cat(chunks, dim=2)
 
-        labels, row_weights = build_targets(self._table.labels.take(rows), slots.hyperparameters.class_weights)
+        weights = self._table.gather_weights(rows, folds)
+        labels, row_weights = build_targets(self._table.labels.take(rows), slots.hyperparameters.class_weights, weights)
         validation_mask = batches.validation_mask.index_select(0, slots.fold)[:, None]
         masked_weights = row_weights * validation_mask
         losses = [(cross_entropy(logits * scale, labels)[0] * masked_weights).sum((1, 2)) for scale in _LOGIT_SCALES]
@@ -260,6 +261,10 @@ def _train_next_batch(
 
 def _compute_base_rates(problem: EncodedProblem) -> Array:
     """Return the smoothed class frequencies of each fold's training rows, as `[fold, output]`."""
-    counts = np.array([np.bincount(problem.labels[fold.train], minlength=problem.n_classes) for fold in problem.folds])
+    counts = np.zeros((len(problem.folds), problem.n_classes))
+    for index, fold in enumerate(problem.folds):
+        weights = problem.compute_loss_weights(index)
+        train_weights = None if weights is None else weights[fold.train]
+        counts[index] = np.bincount(problem.labels[fold.train], train_weights, problem.n_classes)
     rates: Array = (counts + 1) / (counts + 1).sum(axis=1, keepdims=True)
     return rates[:, -problem.n_outputs :]

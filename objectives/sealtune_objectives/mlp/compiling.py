@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from sealtune_objectives.mlp.step import collect_tensors, map_tensors
+from sealtune_objectives.mlp.step import collect_tensors
+from sealtune_objectives.training.curves import map_tensors
 from sealtune_objectives.user_errors import get_first_line
 
 GPU_OPTIONS: dict[str, Any] = {

@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     labels: Tensor
     noise: Tensor
     """Uniform dropout noise, `[hidden unit, row]`, shared by all slots."""
+    weights: Tensor | None = None
 
 
 class Inputs(NamedTuple):
@@ -85,13 +86,22 @@ class DeviceTable(NamedTuple):
     """Each fold's target encodings for training, `[fold * n_rows + row, column]`."""
     functions: Tensor | None = None
     """Precomputed basis function values, `[embedded feature, row, function]`."""
+    weights: Tensor | None = None
+    """Each fold's loss weights, `[fold, row]`."""
 
     @classmethod
     def from_problem(cls, problem: EncodedProblem, device: torch.device) -> "DeviceTable":
         arrays = [problem.features, problem.labels.astype(np.int64)]
         if encodings := problem.target_encodings:
             arrays += [encodings.columns, encodings.values.reshape(-1, len(encodings.columns))]
-        return cls(*(torch.from_numpy(array).to(device) for array in arrays))
+        table = cls(*(torch.from_numpy(array).to(device) for array in arrays))
+        if problem.weights is None:
+            return table
+        weights = np.array([problem.compute_loss_weights(index) for index in range(len(problem.folds))])
+        return table._replace(weights=torch.from_numpy(weights).to(device))
+
+    def gather_weights(self, row_indices: Tensor, folds: Tensor) -> Tensor | None:
+        return None if self.weights is None else self.weights.take(row_indices + folds[:, None] * len(self.features))
 
     def precompute_functions(self, basis: DeviceBasis, dtype: torch.dtype) -> "DeviceTable":
         """Return a table with the basis functions of all rows precomputed, if they fit in `_MAX_TABULATED_BYTES`.
@@ -139,7 +149,8 @@ class Epoch(NamedTuple):
         row_indices = self.rows.index_select(0, self.step)[0].index_select(0, folds)
         noise = self.noise.index_select(0, self.noise_indices.index_select(0, self.step)[0])
         self.step.add_(1)
-        return Batch(table.gather_rows(row_indices, folds), table.labels[row_indices], noise)
+        weights = table.gather_weights(row_indices, folds)
+        return Batch(table.gather_rows(row_indices, folds), table.labels[row_indices], noise, weights)
 
 
 class Batches:

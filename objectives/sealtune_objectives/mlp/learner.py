@@ -46,8 +46,9 @@ def prepare_inputs(inputs: Inputs, problem: Problem, directory: Path) -> Preproc
 class MlpLearner:
     workers_per_gpu = 1
 
-    def __init__(self, problem: Problem, directory: Path, config: TrainingConfig) -> None:
+    def __init__(self, problem: Problem, directory: Path, config: TrainingConfig, embeds_numbers: bool = True) -> None:
         self.problem = problem
+        self._embeds_numbers = embeds_numbers
         self._directory = directory
         self._config = config
 
@@ -72,7 +73,7 @@ class MlpLearner:
 
     @cached_property
     def _basis(self) -> Basis:
-        return Basis.fit(self._encoded)
+        return Basis.fit(self._encoded, self._embeds_numbers)
 
 
 def _start_trainer(problem: EncodedProblem, basis: Basis, plan: ExecutionPlan, seed: int) -> Trainer:

@@ -185,7 +185,7 @@ def train_step(
     noise = batch.noise.split_with_sizes([statistics.shape[1] for statistics in state.average.statistics])
     logits, layers = forward(parameters, norms, inputs, Dropout(hyperparameters.dropout, noise))
 
-    labels, row_weights = build_targets(batch.labels, hyperparameters.class_weights)
+    labels, row_weights = build_targets(batch.labels, hyperparameters.class_weights, batch.weights)
     row_weights /= logits.shape[2]
     losses, logit_grad = cross_entropy(logits, labels)
     state.loss_sum.add_((losses * row_weights).sum(2))
@@ -206,10 +206,13 @@ def train_step(
     _update_average(state, constants.averaging_rate, norms, layers[:-1])
 
 
-def build_targets(labels: Tensor, class_weights: Tensor) -> tuple[Tensor, Tensor]:
+def build_targets(labels: Tensor, class_weights: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return floating-point labels and row weights, both `[slot, 1, row]`, for `labels` of shape `[group, row]`."""
     labels = labels.expand(class_weights.shape[0], -1)
-    return labels[:, None].to(class_weights.dtype), class_weights.gather(1, labels)[:, None]
+    row_weights = class_weights.gather(1, labels)
+    if weights is not None:
+        row_weights *= weights
+    return labels[:, None].to(class_weights.dtype), row_weights[:, None]
 
 
 def _compute_probabilities(logits: Tensor) -> Tensor:

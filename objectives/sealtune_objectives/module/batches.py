@@ -13,9 +13,10 @@ from sealtune_objectives.datasets.stored_rows import Rows, list_items
 from sealtune_objectives.inference.collation import build_item, split_batch
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.program import get_inference_batch_size
-from sealtune_objectives.inference.tensors import NamedArrays
+from sealtune_objectives.inference.tensors import ItemFormat, NamedArrays
 from sealtune_objectives.learner import Job
 from sealtune_objectives.module.task import Task
+from sealtune_objectives.problem import LearnerError
 
 # On a GPU, threads read stored batches ahead if copying one takes longer than switching threads.
 _MIN_PREFETCHED_ELEMENTS, _PREFETCH_THREAD_COUNT = 500_000, 2
@@ -24,6 +25,7 @@ _MIN_PREFETCHED_ELEMENTS, _PREFETCH_THREAD_COUNT = 500_000, 2
 class Batch(NamedTuple):
     inputs: list[Tensor]
     labels: Tensor
+    weights: Tensor | None
 
 
 def shuffle_rows(task: Task, job: Job, epoch: int) -> Array:
@@ -41,6 +43,7 @@ class FoldBatches:
         self._device = device
         self._fold = task.problem.folds[job.fold]
         self._labels = task.problem.labels.astype(np.int64)
+        self._weights = task.problem.compute_loss_weights(job.fold)
         self.steps_per_epoch = task.count_batches(job)
         is_large = task.get_batch_size(job.params) * task.builder.row_element_count >= _MIN_PREFETCHED_ELEMENTS
         self._prefetch_count = _PREFETCH_THREAD_COUNT if is_large and device != "cpu" else 0
@@ -64,12 +67,23 @@ class FoldBatches:
         parts, indices = next(self._training_rows)
         labels = self._labels[indices]
         if collate_fn and self._task.collated:
-            collator = self._task.collated.collator
-            rows = zip(list_items(parts), labels.tolist(), strict=True)
-            batch = collate_fn([build_item(collator.item_format, *row) for row in rows])
-            _, inputs, labels = split_batch(batch, len(indices))  # `collate_fn` may reorder the items
-            parts, labels = {name: inputs[name] for name in self._task.builder.shapes}, labels.astype(np.int64).ravel()
-        return self._move_to_device(parts, labels)
+            item_format = self._task.collated.collator.item_format
+            if self._weights is None:
+                parts, labels = self._collate_items(collate_fn, item_format, parts, labels)
+            else:  # `collate_fn` may reorder the items, so it gets their positions as labels
+                item_format = {**item_format, "label": {**item_format["label"], "dtype": "int64"}}
+                parts, order = self._collate_items(collate_fn, item_format, parts, np.arange(len(indices)))
+                if sorted(order) != list(range(len(indices))):
+                    raise LearnerError("With `weight`, `collate_fn` must return any integer labels unchanged.")
+                indices, labels = indices[order], labels[order]
+        return self._move_to_device(parts, labels, indices)
+
+    def _collate_items(
+        self, collate_fn: Callable[[list[Any]], Any], item_format: ItemFormat, parts: NamedArrays, labels: Array
+    ) -> tuple[NamedArrays, Array]:
+        rows = zip(list_items(parts), labels.tolist(), strict=True)
+        _, inputs, labels = split_batch(collate_fn([build_item(item_format, *row) for row in rows]), len(labels))
+        return {name: inputs[name] for name in self._task.builder.shapes}, labels.astype(np.int64).ravel()
 
     def iter_validation_batches(self) -> Iterator[Batch]:
         """Yield the fold's validation rows. With `collate_fn` they are sorted by shape, so that none needs padding."""
@@ -94,14 +108,16 @@ class FoldBatches:
         start = 0
         for parts in batches:
             stop = start + len(next(iter(parts.values())))
-            yield self._move_to_device(parts, self._labels[indices[start:stop]])
+            yield self._move_to_device(parts, self._labels[indices[start:stop]], indices[start:stop])
             start = stop
 
-    def _move_to_device(self, parts: NamedArrays, labels: Array) -> Batch:
-        tensors = [torch.from_numpy(array) for array in (*parts.values(), labels)]
-        if self._device != "cpu":
-            tensors = [tensor.pin_memory().to(self._device, non_blocking=True) for tensor in tensors]
-        return Batch(tensors[:-1], tensors[-1])
+    def _move_to_device(self, parts: NamedArrays, labels: Array, indices: Array) -> Batch:
+        def move_array(array: Array) -> Tensor:
+            tensor = torch.from_numpy(array)
+            return tensor if self._device == "cpu" else tensor.pin_memory().to(self._device, non_blocking=True)
+
+        weights = None if self._weights is None else move_array(self._weights[indices])
+        return Batch(list(map(move_array, parts.values())), move_array(labels), weights)
 
 
 class ResidentRows:
@@ -128,6 +144,8 @@ class ResidentBatches:
     def __init__(self, task: Task, job: Job, rows: ResidentRows) -> None:
         fold, device = task.problem.folds[job.fold], rows.labels.device
         self._rows = rows
+        weights = task.problem.compute_loss_weights(job.fold)
+        self._weights = None if weights is None else torch.from_numpy(weights).to(device)
         self._training_inputs = rows.training[job.fold]
         self._shuffle = functools.partial(shuffle_rows, task, job)
         self.steps_per_epoch = task.count_batches(job)
@@ -160,4 +178,6 @@ class ResidentBatches:
         return self._gather(self._rows.validation, self._example_indices)
 
     def _gather(self, inputs: list[Tensor], indices: Tensor) -> Batch:
-        return Batch([tensor.index_select(0, indices) for tensor in inputs], self._rows.labels.index_select(0, indices))
+        labels = self._rows.labels.index_select(0, indices)
+        weights = None if self._weights is None else self._weights.index_select(0, indices)
+        return Batch([tensor.index_select(0, indices) for tensor in inputs], labels, weights)

@@ -26,18 +26,32 @@ def widen_trainable_weights(module: nn.Module) -> nn.Module:
     return module
 
 
-def make_default_loss(class_weights: Tensor) -> Loss:
+def make_default_loss(class_weights: Tensor, is_per_row: bool) -> Loss:
     """Return the cross-entropy, with each row weighted by the entry of `class_weights` for its class."""
     positive_weight = None if class_weights[-1] == 1 else class_weights[-1:]
 
     def compute_loss(outputs: Tensor, labels: Tensor) -> Tensor:
         logits = outputs.float().reshape(len(outputs), -1)
         if logits.shape[1] > 1:
-            return nn.functional.cross_entropy(logits, labels, class_weights, reduction="sum") / len(logits)
-        targets = labels.float().reshape(len(logits), -1)[:, -1:]
-        return nn.functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=positive_weight)
+            losses = nn.functional.cross_entropy(
+                logits, labels, class_weights, reduction="none" if is_per_row else "sum"
+            )
+            return losses if is_per_row else losses / len(logits)
+        targets, reduction = labels.float().reshape(len(logits), -1)[:, -1:], "none" if is_per_row else "mean"
+        return nn.functional.binary_cross_entropy_with_logits(
+            logits, targets, pos_weight=positive_weight, reduction=reduction
+        )
 
     return compute_loss
+
+
+def average_losses(losses: Tensor, weights: Tensor) -> Tensor:
+    if losses.numel() != len(weights) or losses.ndim == 0:
+        raise LearnerError(
+            f"With `weight`, `loss` must return one value for each row, as with `reduction='none'`. For "
+            f"{len(weights)} rows it returned shape {tuple(losses.shape)}."
+        )
+    return (losses.reshape(-1) * weights).mean()
 
 
 def prepare_user_loss(loss: Callable[..., Any], device: str) -> Loss:

@@ -116,11 +116,12 @@ class Task:
         if self.loop.steps_scheduler_by_epoch:
             return self.config.max_epochs
         row_count = self.schedule_row_count or len(self.problem.folds[job.fold].train)
-        return self.config.max_epochs * math.ceil(row_count / job.params.get("batch_size", self.config.batch_size))
+        return self.config.max_epochs * math.ceil(row_count / int(job.params.get("batch_size", self.config.batch_size)))
 
     def with_small_fold(self, fold: Fold) -> "Task":
         """Return a task for a check, which trains on `fold` alone but has the schedule of a real fold."""
-        problem = replace(self.problem, folds=(fold,))
+        weights = None if self.problem.weights is None else np.ones_like(self.problem.weights)  # its rows may have none
+        problem = replace(self.problem, folds=(fold,), weights=weights)
         return replace(self, problem=problem, schedule_row_count=self.problem.n_training_rows)
 
     def iter_model_inputs(self, indices: Array) -> Iterator[NamedArrays]:

@@ -15,7 +15,7 @@ from sealtune_objectives.inference.network import LOGIT_CORRECTION, Array, apply
 from sealtune_objectives.inference.tensors import as_array, flatten_inputs, unflatten_inputs
 from sealtune_objectives.learner import FROZEN_NAMES_KEY, EpochReport, FoldModel, FoldResult, Job, Trainer
 from sealtune_objectives.module import recipe
-from sealtune_objectives.module.batches import FoldBatches, ResidentBatches, ResidentRows
+from sealtune_objectives.module.batches import Batch, FoldBatches, ResidentBatches, ResidentRows
 from sealtune_objectives.module.task import Task
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.serialization.graph import FlatInputs, get_state, list_frozen_names, set_state
@@ -130,8 +130,9 @@ class FoldTraining:
         self.state.move_to(plan.device, initial_groups)
         self._parameters = list(self.state.network.parameters())
         class_weights = compute_class_weights(task.problem, job.params["class_weight"])
-        default_loss = recipe.make_default_loss(torch.tensor(class_weights, device=plan.device).float())
-        self._compute_loss = self.state.loss or default_loss
+        self._loss = self.state.loss or recipe.make_default_loss(
+            torch.tensor(class_weights, device=plan.device).float(), is_per_row=task.problem.weights is not None
+        )
 
     def _create_state(self, check_module: Callable[[Any], None]) -> FoldState:
         task, params, device = self.task, self.job.params, self.plan.device
@@ -183,9 +184,8 @@ class FoldTraining:
             method()
 
     def update_weights(self) -> None:
-        inputs, labels = self.batches.load_next_batch(self.state.collate_fn)
-        inputs = self._augment_inputs(inputs)
-        loss = self._compute_loss(self._compute_outputs(inputs), labels)
+        batch = self.batches.load_next_batch(self.state.collate_fn)
+        loss = self._compute_loss(self._compute_outputs(self._augment_inputs(batch.inputs)), batch)
         loss.backward()
         if self.task.loop.grad_clip:
             nn.utils.clip_grad_norm_(self._parameters, self.task.loop.grad_clip)
@@ -214,7 +214,7 @@ class FoldTraining:
         logits, labels, losses = [], [], []
         for batch in self.batches.iter_validation_batches():
             outputs = self._compute_outputs(batch.inputs)
-            losses.append(self._compute_loss(outputs, batch.labels).reshape(()).float() * len(outputs))
+            losses.append(self._compute_loss(outputs, batch).reshape(()).float() * len(outputs))
             logits.append(_convert_to_logits(outputs))
             labels.append(batch.labels)
         all_labels = torch.cat(labels)[None, None]
@@ -251,6 +251,10 @@ class FoldTraining:
         structured = unflatten_inputs(builder.structure, dict(zip(builder.shapes, inputs, strict=True)))
         augmented = flatten_inputs(self.state.augment(structured))
         return [augmented[name] for name in builder.shapes]
+
+    def _compute_loss(self, outputs: Any, batch: Batch) -> Tensor:
+        loss = self._loss(outputs, batch.labels)
+        return loss if batch.weights is None else recipe.average_losses(loss, batch.weights)
 
     def _compute_outputs(self, inputs: list[Tensor]) -> Any:
         """Run the forward pass. The loss gets float32 outputs, because some losses raise under autocast."""

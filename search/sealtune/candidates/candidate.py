@@ -64,7 +64,9 @@ class Candidate:
     def params(self) -> dict[str, Any]:
         """The params of its runs and its logged model in MLflow."""
         params = {"members": self.describe_sources()} if self.selection.ensemble else dict(self.trial.params)
-        return params | {"val_metrics_from": f"the fold models, not this {self._refit_name}"} if self.is_refit else params
+        return (
+            params | {"val_metrics_from": f"the fold models, not this {self._refit_name}"} if self.is_refit else params
+        )
 
     @cached_property
     def model(self) -> Model:

@@ -1,17 +1,16 @@
-"""Trains the members of a candidate that the search does not produce: refits, and the trees of an ensemble."""
+"""Trains the members of a candidate that the search does not produce: refits, final fits, and an ensemble's trees."""
 
 import shutil
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from sealtune.candidates.candidate import Candidate
 from sealtune.candidates.sources import TREES, Source, get_trial_params
-from sealtune.data.roles import find_text_columns
+from sealtune.candidates.training_rows import TrainingRows
 from sealtune.errors import InputError, RefusedError, SealtuneError
 from sealtune.execution.cluster import Cluster, make_runner
 from sealtune.execution.local_cluster import open_cluster
@@ -33,10 +32,8 @@ from sealtune.tuning.learners import (
 from sealtune.tuning.progress import Reporter
 from sealtune.tuning.resume_checks import CodeChangedError, get_code_digest, load_checked_learner
 from sealtune_objectives.datasets.loaders import AugmentedRows
-from sealtune_objectives.datasets.stored_rows import IndexedRows
 from sealtune_objectives.function.fitting import HoldoutRequiredError
 from sealtune_objectives.inference.model import Preprocessor
-from sealtune_objectives.inference.reading import read_rows
 from sealtune_objectives.learner import FoldModel, FoldResult, Job, Learner, Params, TrialModels
 from sealtune_objectives.planning import WorkloadEstimate
 from sealtune_objectives.problem import Fold, Problem, TableInputs
@@ -51,8 +48,8 @@ def apply_refit_default(settings: Settings) -> Settings:
     return settings.model_copy(update={"refit": True}) if settings.time and settings.refit is None else settings
 
 
-def update_refit_setting(study: StudyStore, refit: bool | None, augmented_rows: IndexedRows | None) -> None:
-    """Store `refit` unless it is None, and keep the rows that a refit needs. It may change until the test."""
+def update_refit_setting(study: StudyStore, refit: bool | None) -> None:
+    """Store `refit` unless it is None. It may change until the test."""
     manifest = study.manifest
     if refit is not None and refit != bool(manifest.settings.refit):
         if claim := get_test_status(study).own:
@@ -60,8 +57,6 @@ def update_refit_setting(study: StudyStore, refit: bool | None, augmented_rows: 
         upgrades.check_trainable(manifest.format, study.name)
         settings = manifest.settings.model_copy(update={"refit": refit})
         study.write_manifest(manifest.model_copy(update={"settings": settings}))
-    if study.manifest.settings.refit:
-        study.augmented_rows = augmented_rows
 
 
 def get_refit_settings(study: StudyStore, allow_code_change: bool = False) -> Settings:
@@ -104,19 +99,25 @@ def _train_missing_models(
         )
     cluster = open_cluster(settings.device, 0 if settings.workers == 0 else 1, settings.ray, False)
     with ExitStack() as cleanup, closing(cluster):
-        augmented_rows = start_loaders(study.augmented_rows, settings, cleanup)
+        rows = TrainingRows.from_study(study)
+        if candidate.is_final:
+            temp_directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=study.path)))
+            rows = rows.add_spent_rows(study, temp_directory, settings.device, reporter)
+        augmented = study.augmented_rows.subset(rows.positions) if study.augmented_rows else None
+        augmented_rows = start_loaders(augmented, settings, cleanup)
         workload = WorkloadEstimate(0, 1, workers_per_gpu=0)
         if needs_learner:
             learner = learner or _load_refit_learner(study, settings, augmented_rows, cluster, reporter)
             # The duration of the whole search selects the same kind of device as it did for the trials.
             seconds = learner.estimate_job_seconds() * settings.trials * study.manifest.n_folds
             workload = WorkloadEstimate(seconds, 1, learner.workers_per_gpu)
-        trainer = _ExtraModelTrainer(study, cluster, workload, augmented_rows)
+        trainer = _ExtraModelTrainer(study, rows, cluster, workload, augmented_rows)
         if needs_trees:
             reporter.log_info("Fitting the boosted trees of the ensemble.")
             trainer.train_tree_folds()
         for source in refit_sources:
-            reporter.log_info(f"Refitting {source.describe()} on the development rows.")
+            scope = "development and test" if candidate.is_final else "development"
+            reporter.log_info(f"Refitting {source.describe()} on the {scope} rows.")
             trainer.train_refit(source)
 
 
@@ -124,7 +125,7 @@ def _load_refit_learner(
     study: StudyStore, settings: Settings, augmented_rows: AugmentedRows | None, cluster: Cluster, reporter: Reporter
 ) -> Learner:
     try:
-        return load_checked_learner(study, settings, augmented_rows, cluster, reporter.warn)
+        return load_checked_learner(study, settings, augmented_rows, cluster, reporter.warn, checks_encoder=False)
     except CodeChangedError:
         raise
     except InputError as error:
@@ -156,10 +157,16 @@ class _ExtraModelTrainer:
     """Trains one job at a time, on one worker."""
 
     def __init__(
-        self, study: StudyStore, cluster: Cluster, workload: WorkloadEstimate, augmented_rows: AugmentedRows | None
+        self,
+        study: StudyStore,
+        rows: TrainingRows,
+        cluster: Cluster,
+        workload: WorkloadEstimate,
+        augmented_rows: AugmentedRows | None,
     ) -> None:
         self._augmented_rows = augmented_rows
         self._study = study
+        self._rows = rows
         self._cluster = cluster
         self._device = cluster.allocate_devices(workload, lambda _: None)[0]
         self._worker = cluster.start_worker()
@@ -184,20 +191,23 @@ class _ExtraModelTrainer:
         )
 
     def train_refit(self, source: Source) -> None:
-        """Train on all development rows. A fit function that reads `validation.inputs` gets a holdout instead."""
+        """Train on all rows. A fit function that reads `validation.inputs` gets a holdout instead."""
         study = self._study
         holdout = choose_holdout(study.problem)
         checkpoint_root = study.extra_models.directory / f"{source.refit_key}-checkpoints"
-        for fold in (Fold(np.arange(len(study.problem.labels)), holdout.validation), holdout):
+        indices = np.arange(len(self._rows.problem.labels))
+        spent_indices = indices[len(study.problem.labels) :]
+        for train in (indices, np.concatenate([holdout.train, spent_indices])):
+            fold = Fold(train, holdout.validation)
             result, preprocessor = self._run_refit(source, fold, checkpoint_root / str(len(fold.train)))
             if not (result.failure or "").startswith(HoldoutRequiredError.__name__):
                 break
         if result.model is None:
             shutil.rmtree(checkpoint_root, ignore_errors=True)
-            raise SealtuneError(
-                f"The refit of {source.describe()} failed: {result.failure}\nThe trials are saved. Select another "
-                f"trial, or run `tune` again with `refit=False`."
-            )
+            remedy = "The trials are saved. Select another trial, or run `tune` again with `refit=False`."
+            if source.is_final:
+                remedy = "The tested model remains the candidate."
+            raise SealtuneError(f"The refit of {source.describe()} failed: {result.failure}\n{remedy}")
         sample = slice(None, None, len(fold.validation) // _MAX_REFERENCE_ROWS + 1)
         refit = RefitRecord(
             training_row_count=len(fold.train),
@@ -210,7 +220,7 @@ class _ExtraModelTrainer:
 
     def _run_refit(self, source: Source, fold: Fold, checkpoint_directory: Path) -> tuple[FoldResult, Preprocessor]:
         study, trial = self._study, source.trial
-        problem = replace(study.problem, folds=(fold,))
+        problem = replace(self._rows.problem, folds=(fold,))
         epoch_count = None
         if trial and (best_epoch := TrialMetrics.from_trial(trial).best_epoch) is not None:
             epoch_count = compute_refit_epoch_count(study.manifest.settings, study.problem, best_epoch)
@@ -246,9 +256,11 @@ class _ExtraModelTrainer:
         # The default batch size depends on the row count, and the params were tuned for that of the folds.
         settings = study.manifest.settings.model_copy(update={"batch_size": study.manifest.recipe.get("batch_size")})
         directory, preprocessing = study.path, study.load_preprocessing()
-        if preprocessing.preprocessor.kind == "encoded_table":  # its target encodings depend on the training rows
-            directory = temp_directory
-            preprocessing = prepare_inputs(settings, self._table_inputs, problem, directory)
+        is_final = self._rows.directory != study.path
+        if is_final or preprocessing.preprocessor.kind == "encoded_table":  # target encodings depend on the fold
+            directory = self._rows.directory if is_final else temp_directory
+            inputs = self._rows.load_inputs(study, bool(settings.standardise), preprocessing.preprocessor.config)
+            preprocessing = prepare_inputs(settings, inputs, problem, directory)
         learner = make_learner(
             settings,
             problem,
@@ -261,9 +273,11 @@ class _ExtraModelTrainer:
         return learner, preprocessing.preprocessor
 
     def _prepare_trees(self, problem: Problem, directory: Path) -> tuple[Learner, Params, Preprocessor]:
-        learner, params, preprocessing = make_baseline(
-            TREES, self._table_inputs, problem, directory, stores_models=True
-        )
+        study = self._study
+        config = study.extra_models.load_record(TREES).preprocessor.config if TREES in study.extra_models else None
+        inputs = self._rows.load_inputs(study, is_standardized=False, fitted_config=config)
+        directory = directory if isinstance(inputs, TableInputs) else self._rows.directory
+        learner, params, preprocessing = make_baseline(TREES, inputs, problem, directory, stores_models=True)
         return learner, params, preprocessing.preprocessor
 
     def _run_job(self, learner: Learner, job: Job) -> FoldResult:
@@ -275,9 +289,3 @@ class _ExtraModelTrainer:
                 if isinstance(event, FoldResult):
                     return event
             jobs = []
-
-    @cached_property
-    def _table_inputs(self) -> TableInputs:
-        schema = self._study.load_preprocessing().input_schema
-        frame = read_rows(schema, self._study.load_development_frame())
-        return TableInputs(frame, schema, find_text_columns(frame, schema))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,12 @@ from sealtune.storage import upgrades
 from sealtune.storage.study_store import StudyStore
 from sealtune.tracking.prediction_code import load_predictor
 from sealtune_objectives.atomic_write import write_atomic
+from sealtune_objectives.datasets.stored_rows import StoredRows
 from sealtune_objectives.inference.model import DecisionRule, Model
 from sealtune_objectives.inference.network import Array, softmax
+from sealtune_objectives.problem import TENSOR_DIRECTORY
 
-_MAX_ROWS_PER_FOLD = 500
+_MAX_ROWS_PER_FOLD, _ENCODED_ROW_COUNT = 500, 4
 _LOGIT_TOLERANCE = 0.02  # above the rounding differences between devices, and far below any real fault
 
 
@@ -67,9 +70,19 @@ def _iter_references(
         yield f"fold {fold_index}", model.select_fold(fold_index), rows.validation_indices[sample], logits
 
 
+def _iter_cases(study: StudyStore, candidate: Candidate, model: Model) -> Iterator[tuple[str, Model, Any, Array]]:
+    """Like `_iter_references`, with the rows' inputs. An encoder runs on a few rows, and its members on its outputs."""
+    for number, (name, part, indices, logits) in enumerate(_iter_references(study, candidate, model)):
+        if not model.encoder:
+            yield name, part, study.load_model_input(indices), logits
+            continue
+        yield name, part.without_encoder(), StoredRows(study.path / TENSOR_DIRECTORY).load_model_input(indices), logits
+        if number == 0:
+            yield name, part, study.load_model_input(indices[:_ENCODED_ROW_COUNT]), logits[:_ENCODED_ROW_COUNT]
+
+
 def _compare_logits(study: StudyStore, candidate: Candidate, model: Model) -> None:
-    for name, part, indices, expected in _iter_references(study, candidate, model):
-        inputs = study.load_model_input(indices)
+    for name, part, inputs, expected in _iter_cases(study, candidate, model):
         try:
             actual = load_predictor(part).predict_logits(inputs)
         except Exception as error:  # a user's model can raise anything

@@ -11,11 +11,16 @@ _COST_NAMES = ("false_alarm_cost", "miss_cost")
 
 
 def select_candidate(study: StudyStore, trial: int | None, ensemble: bool, rule: Rule) -> Candidate:
-    """Return the candidate for the arguments of `select`. A rule alone keeps an earlier `trial` or `ensemble`."""
+    """Return the candidate for the arguments of `select`. A rule alone keeps an earlier `trial` or `ensemble`.
+
+    After `finalize`, a call without arguments returns to the tested model.
+    """
+    stored = study.load_selection()
+    if stored.tested_digest and trial is None and not ensemble and rule.is_default:
+        return load_candidate(study, stored.model_copy(update={"tested_digest": None}))
     if not rule.is_default:
         _validate_rule(rule, len(study.manifest.classes))
         if trial is None and not ensemble:
-            stored = study.load_selection()
             trial, ensemble = stored.trial, stored.ensemble
     if ensemble and trial is not None:
         raise InputError(f"`ensemble=True` takes the best trials, so it excludes `trial={trial}`. Pass only one.")

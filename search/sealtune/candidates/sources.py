@@ -87,6 +87,7 @@ def build_model(
 ) -> Model:
     """Return the model of the sources' refits if `is_refit`, or else of their fold models."""
     from sealtune.tracking.prediction_code import attach_prediction_code  # these import pandas, unlike `status`
+    from sealtune.tuning.encoder import load_encoder
     from sealtune.tuning.learners import load_collate_fn, make_learner, translate_learner_errors
 
     settings, preprocessing = study.manifest.settings, study.load_preprocessing()
@@ -117,9 +118,15 @@ def build_model(
             for member in replace(preprocessing, preprocessor=preprocessor).build_members(models)
         ]
     schema = Schema(preprocessing.input_kind, preprocessing.input_schema, study.manifest.classes, settings.id)
+    encoder = load_encoder(study.path) if settings.encoder else None
+    if encoder:
+        table_schema = encoder.options["table"]
+        schema = replace(
+            schema, input_kind="table" if table_schema else "tensors", inputs=table_schema or encoder.options["inputs"]
+        )
     code_name = "-".join(source.key for source in sources)
     model = attach_prediction_code(
-        Model(schema, tuple(members), decision_rule),
+        Model(schema, tuple(members), decision_rule, encoder=encoder),
         study.path / "prediction_code" / f"{code_name}.json",
         lambda: load_collate_fn(settings, study.path, preprocessing, study.functions),
     )

@@ -57,6 +57,7 @@ def tune(
     category: Annotated[list[str] | None, _declare_column("--category", "Read as categorical. Repeatable.")] = None,
     number: Annotated[list[str] | None, _declare_column("--number", "Read as numeric. Repeatable.")] = None,
     id: Annotated[str | None, _declare_column("--id", "The row id column, used to match rows.")] = None,
+    weight: Annotated[str | None, _declare_column("--weight", "Weight each row in the training loss.")] = None,
     decimal: Annotated[str | None, Option(metavar=".|,", help="Decimal separator, if ambiguous.")] = None,
     date_order: Annotated[str | None, Option(metavar="day-first|month-first", help="Date order, if ambiguous.")] = None,
     encoding: Encoding = None,
@@ -105,6 +106,8 @@ def tune(
         str | None, Option(metavar="float32|bfloat16", help="Of the forward pass of --network. Default: float32.")
     ] = None,
     grad_clip: Annotated[float | None, Option(help="The maximum gradient norm of --network.")] = None,
+    encoder: Annotated[str | None, _declare_function("Returns a frozen module that encodes each row once.")] = None,
+    collate_fn: Annotated[str | None, _declare_function("Turns rows into a batch for --encoder.")] = None,
     fit: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION|trees|linear", help="Train another kind of model.")
     ] = None,
@@ -229,6 +232,18 @@ def run_test(study: StudyName, as_json: Json = False) -> None:
 
         loaded_study = Study(study)
         print_result(*views.build_test_view(loaded_study, loaded_study.claim_test()))
+
+
+@app.command()
+def finalize(study: StudyName, allow_code_change: AllowCodeChange = None, as_json: Json = False) -> None:
+    """After the test, train the tested recipe once more, on the development and test rows."""
+    with run_command(as_json, "Run the same command again to continue.") as print_result:
+        from sealtune import Study
+        from sealtune.cli import views
+
+        loaded_study = Study(study)
+        loaded_study.finalize(allow_code_change=bool(allow_code_change))
+        print_result(*views.build_study_view(loaded_study, with_leaderboard=False))
 
 
 @app.command()

@@ -21,10 +21,11 @@ from sealtune.data.limits import check_limit
 from sealtune.data.row_content import read_contents
 from sealtune.data.table import Origin, Table, load_table
 from sealtune.errors import InputError
-from sealtune.settings import Settings
+from sealtune.settings import ENCODER_AUGMENTATION_MESSAGE, Settings
 from sealtune_objectives.datasets.loaders import map_in_loaders
 from sealtune_objectives.datasets.stored_rows import IndexedRows, ItemRows, list_items
 from sealtune_objectives.inference.cells import UnreadableInputError
+from sealtune_objectives.inference.encoder import convert_table
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import (
     Collation,
@@ -87,7 +88,7 @@ def load_arrays(provided_sources: dict[Origin, Any], settings: Settings) -> tupl
     """Return the table, and `settings` with resolved column names and `standardise`.
 
     Each source is a Dataset, `(inputs, labels)` or `(inputs, labels, metadata)`. `metadata` is an array of groups, or a
-    DataFrame with the columns that `group`, `time`, `id` and `slices` name.
+    DataFrame with the columns that `group`, `time`, `id`, `weight` and `slices` name.
     """
     options = provided_sources[Origin.MAIN]
     options = options if isinstance(options, DatasetSource) else DatasetSource(options)
@@ -112,7 +113,7 @@ def _build_table(
         augmented = sources[Origin.MAIN]
         sources[Origin.MAIN] = _parse_eval_dataset(options.eval_dataset, augmented)
     item_format = None
-    if options.collate_fn and (settings.network or settings.fit):
+    if options.collate_fn and (settings.network or settings.fit or settings.encoder):
         options = replace(options, collate_fn=copy_function(options.collate_fn))
     if options.collate_fn:
         item_format = _infer_item_format(sources)
@@ -120,20 +121,26 @@ def _build_table(
         augmented = augmented and _read_as_items(augmented, item_format)
     main = sources[Origin.MAIN]
     for origin, source in sources.items():
-        _check_is_deterministic(source.rows, "eval_dataset" if augmented and source is main else origin.name.lower())
+        name = "eval_dataset" if augmented and source is main else origin.name.lower()
+        _check_is_deterministic(source.rows, name, bool(settings.encoder))
     if options.collate_fn:
         check_collate_function(options.collate_fn, main.inputs)
 
     schema = _infer_schema(main, item_format)
     # The guard's hashes of a row must not depend on the learner, so they use float32 under either default.
     is_single_array = schema["structure"] == "tensor" and not schema["from_dataset"]
-    content_schema = _cast_to_float32(schema) if is_single_array and settings.standardise is not False else schema
-    settings = settings.model_copy(update={"standardise": _resolve_standardise(settings, is_single_array)})
+    content_schema = (
+        _cast_to_float32(schema)
+        if is_single_array and (settings.encoder or settings.standardise is not False)
+        else schema
+    )
+    settings = settings.model_copy(update={"standardise": resolve_standardise(settings, is_single_array)})
     contents = read_contents({origin: source.rows for origin, source in sources.items()}, content_schema, loader_count)
     frames = {}
     for origin, content in contents.items():
         metadata = sources[origin].metadata
-        if missing := [name for name in main.metadata if name not in metadata and name != settings.target]:
+        optional = settings.target, settings.weight if origin == Origin.TEST_DATA else None
+        if missing := [name for name in main.metadata if name not in metadata and name not in optional]:
             raise InputError(
                 f"The {origin.name.lower()} lacks the columns {missing}. Pass it as (inputs, labels, frame)."
             )
@@ -147,9 +154,9 @@ def _build_table(
         return frame.reindex(pd.MultiIndex.from_arrays([table.origins, table.index]))
 
     rows = {int(origin): source.rows for origin, source in sources.items()}
-    schema = content_schema if settings.standardise else schema
+    schema = content_schema if settings.standardise and not settings.encoder else schema
     tensors = IndexedRows(schema, rows, table.origins, table.index.to_numpy(), loader_count)
-    if options.collate_fn and item_format and (settings.network or settings.fit):
+    if options.collate_fn and item_format and (settings.network or settings.fit or settings.encoder):
         items = _sample_items(tensors, select_rows({origin: part.shapes for origin, part in contents.items()}))
         schema = infer_collated_schema(options.collate_fn, item_format, items, len(table.classes))
         tensors = replace(tensors, schema=schema)
@@ -164,6 +171,29 @@ def _build_table(
     values["row_shape"] = (contents[Origin.MAIN].cells.shape[1],)
     values["moments"] = select_rows({origin: content.moments for origin, content in contents.items()})
     return TensorTable(**values, tensors=tensors, augmented=augmented_rows), settings
+
+
+def build_encoder_rows(frame: pd.DataFrame, collate_fn: CollateFunction | None) -> IndexedRows:
+    """Return the typed feature columns of a table as the inputs of an encoder."""
+    if not collate_fn and (names := [name for name, cells in frame.items() if cells.dtype.kind not in "fM"]):
+        raise InputError(
+            f"`encoder` receives a table as a matrix of numbers, but {names[0]!r} holds text. Set a `collate_fn` that "
+            f"tokenizes it, or list it in `drop`."
+        )
+    rows, indices = convert_table(frame, bool(collate_fn)), np.arange(len(frame))
+    source, item_format = _Source(rows, TensorRows(rows), None, pd.DataFrame()), None
+    if collate_fn:
+        collate_fn, item_format = copy_function(collate_fn), infer_item_format(rows[0])
+        source = _read_as_items(source, item_format)
+    try:
+        schema = _infer_schema(source, item_format)
+        if collate_fn and item_format:
+            check_collate_function(collate_fn, rows)
+            items = list_items(source.rows.take(_sample_indices(len(frame), _MAX_COLLATED_ITEMS)))
+            schema = infer_collated_schema(collate_fn, item_format, items, class_count=2)
+    except UnreadableInputError as error:
+        raise InputError(str(error)) from None
+    return IndexedRows.from_sources(schema, [(source.rows, indices)])
 
 
 def _choose_loader_count(settings: Settings) -> int:
@@ -258,7 +288,13 @@ def _parse_source(provided: Any) -> _Source:
         sizes = " and ".join(str(np.shape(part)) for part in extra_columns)
         raise InputError(f"There are {len(rows):,} rows of inputs, but labels or groups of shape {sizes}.")
     if _has_bare_groups(provided):
-        metadata = pd.DataFrame({"group": as_array(rest[0]).tolist()})
+        groups = as_array(rest[0])
+        if groups.dtype.kind == "f" and (groups % 1 > 0).any():
+            raise InputError(
+                "The third array holds each row's group, got fractional numbers. For row weights, pass "
+                "`(inputs, labels, frame)` and name the frame's column in `weight`."
+            )
+        metadata = pd.DataFrame({"group": groups.tolist()})
     else:
         metadata = rest[0].reset_index(drop=True) if rest else pd.DataFrame(index=range(len(rows)))
     if labels is not None and is_dataset(inputs) and _is_last_part_an_input(inputs, labels):
@@ -274,9 +310,9 @@ def _is_last_part_an_input(dataset: Any, labels: Array) -> bool:
     return any(split_item(dataset[index])[1] != labels[index] for index in range(min(len(labels), _PROBED_ITEMS)))
 
 
-def _resolve_standardise(settings: Settings, is_single_array: bool) -> bool | None:
+def resolve_standardise(settings: Settings, is_single_array: bool) -> bool | None:
     """Return whether to standardize, or None if that does not apply. By default only the built-in network does."""
-    if is_single_array:
+    if is_single_array or settings.encoder:
         return not (settings.network or settings.fit) if settings.standardise is None else settings.standardise
     if settings.standardise:
         raise InputError(
@@ -319,11 +355,15 @@ def _infer_schema(source: _Source, item_format: ItemFormat | None) -> TensorSche
     return TensorSchema(structure=structure, parts=parts, from_dataset=from_dataset)
 
 
-def _check_is_deterministic(rows: TensorRows, argument_name: str) -> None:
+def _check_is_deterministic(rows: TensorRows, argument_name: str, has_encoder: bool) -> None:
     for index in _sample_indices(len(rows), _REREAD_ITEMS):
         first, second = ([part[0].tobytes() for part in rows.take(np.array([index])).values()] for _ in range(2))
         if first == second:
             continue
+        if has_encoder:
+            raise InputError(
+                f"The Dataset's items differ between two reads (item {index}). {ENCODER_AUGMENTATION_MESSAGE}"
+            )
         if argument_name == "main":
             raise InputError(
                 f"The Dataset's items differ between two reads (item {index}), so validation and the test would score "

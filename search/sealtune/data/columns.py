@@ -197,7 +197,7 @@ def concat_and_cast_column(
     contains the settings that name this column, such as "category" or "time".
     """
     main = next(iter(parts.values()))
-    must_be_values = bool(declared_as & {"number", "time"})
+    must_be_values = bool(declared_as & {"number", "time", "weight"})
     is_categorical = main.dtype == "category" and not must_be_values
     parts = {prefix: cells.unwrap_column(part) for prefix, part in parts.items()}
     main = next(iter(parts.values()))
@@ -213,7 +213,7 @@ def concat_and_cast_column(
         if may_be_text and main.dtype.kind in "iu" and part.dtype.kind == "f":
             parts[prefix] = part.convert_dtypes()  # concatenating as floats would round large ids
     try:
-        column, column_format = _parse_values(parts, locales, "number" in declared_as)
+        column, column_format = _parse_values(parts, locales, bool(declared_as & {"number", "weight"}))
     except InputError:
         if must_be_values or not may_be_text:
             raise

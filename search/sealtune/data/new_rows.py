@@ -15,7 +15,7 @@ from sealtune.errors import InputError
 from sealtune_objectives.inference.cells import normalize_name
 from sealtune_objectives.inference.members import adapt_inputs, to_module_inputs
 from sealtune_objectives.inference.model import Model, Schema
-from sealtune_objectives.inference.predictor import iter_member_inputs
+from sealtune_objectives.inference.predictor import Predictor, iter_member_inputs
 from sealtune_objectives.inference.raw_columns import InputFormat
 from sealtune_objectives.inference.reading import read_rows
 from sealtune_objectives.inference.schema import Label
@@ -45,6 +45,10 @@ def predict_rows(
 
 def preprocess_rows(model: Model, data: Any) -> list[Any]:
     """Return `data`, which is a table or arrays, in the form that each member's own object takes."""
+    if model.encoder:
+        is_table = model.schema.input_kind == "table"
+        features = Predictor(model).encode_rows(_open_rows(model.schema, data) if is_table else data)
+        return preprocess_rows(model.without_encoder(), features)
     schema = model.schema
     if "collation" in schema.inputs:
         raise InputError("This study's models take the inputs that your `collate_fn` returns. Call it instead.")

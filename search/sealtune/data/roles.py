@@ -34,6 +34,7 @@ class RoleOptions(BaseModel):
     id: str | None = None
     group: str | None = None
     time: str | None = None
+    weight: str | None = None
     keeps_text: bool = False
     """Whether free-text columns are features, as they are for a user's own model."""
 
@@ -116,7 +117,7 @@ def _are_mostly_unique(distinct_count: int, row_count: int) -> bool:
 
 
 def get_declared_role(name: str, options: RoleOptions) -> str | None:
-    return {options.id: "`id`", options.group: "`group`", options.time: "`time`"}.get(name)
+    return {options.id: "`id`", options.group: "`group`", options.time: "`time`", options.weight: "`weight`"}.get(name)
 
 
 def has_id_name(name: str) -> bool:

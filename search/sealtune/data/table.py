@@ -20,11 +20,28 @@ from sealtune.data.header import find_column, format_list, rename_to_match
 from sealtune.data.labels import encode_labels, find_classes
 from sealtune.errors import InputError
 from sealtune.settings import LocaleOptions, Settings
-from sealtune_objectives.inference.cells import mask_spreadsheet_errors, normalize_name
+from sealtune_objectives.inference.cells import (
+    convert_to_floats,
+    is_number_column,
+    mask_spreadsheet_errors,
+    normalize_name,
+)
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.schema import Column, ColumnFormat, ColumnKind, Label, TableSchema
 
-_COLUMN_SETTINGS = ("target", "id", "group", "time", "stratify", "drop", "keep", "category", "number", "slices")
+_COLUMN_SETTINGS = (
+    "target",
+    "id",
+    "weight",
+    "group",
+    "time",
+    "stratify",
+    "drop",
+    "keep",
+    "category",
+    "number",
+    "slices",
+)
 
 
 class Origin(IntEnum):
@@ -124,7 +141,7 @@ def load_table(sources: dict[Origin, Source], settings: Settings) -> tuple[Table
         )
     frame = pd.DataFrame(columns, copy=False)
     declared = {name for name in names if main[name].dtype == "category" and get_column_kind(frame[name]) != "category"}
-    declared -= {*settings.number, settings.time}
+    declared -= {*settings.number, settings.time, settings.weight}
     settings = settings.model_copy(update={"category": tuple(sorted({*settings.category, *declared} - {target}))})
 
     origins = np.repeat(np.array(list(raw_frames), np.int8), [len(part) for part in raw_frames.values()])
@@ -133,11 +150,27 @@ def load_table(sources: dict[Origin, Source], settings: Settings) -> tuple[Table
     unlabeled_count = int(frame[~kept].notna().any(axis=1).sum())  # entirely empty rows are not reported
     if not kept.all():
         frame = frame[kept].reset_index(drop=True)
+    if settings.weight:
+        check_weights(frame[settings.weight][origins[kept] != Origin.TEST_DATA])
     _, main_locale = locales[0]
     table = Table(frame, labels[kept], origins[kept], classes, main_locale, unlabeled_count)
     positions = np.concatenate([np.arange(len(part)) for part in raw_frames.values()])
     table = replace(table, index=first.append(others)[kept], source_positions=positions[kept])
     return replace(table, unusable=unusable, column_formats=column_formats), settings
+
+
+def check_weights(column: pd.Series) -> None:
+    if not is_number_column(column):
+        raise InputError(f"The `weight` column {column.name!r} must hold numbers, got {column.iloc[0]!r}.")
+    weights = convert_to_floats(column)
+    for problem, is_invalid in (("missing or infinite", ~np.isfinite(weights)), ("negative", weights < 0)):
+        if is_invalid.any():
+            raise InputError(
+                f"The `weight` column {column.name!r} is {problem} in {is_invalid.sum():,} of {len(weights):,} rows. "
+                f"Each weight must be a number of at least 0."
+            )
+    if not weights.any():
+        raise InputError(f"The `weight` column {column.name!r} is zero in all rows, so no row would be trained on.")
 
 
 def _get_row_index(source: Source, n_rows: int) -> pd.Index:
@@ -176,7 +209,9 @@ def _open_tables(
     for origin in sorted(sources.keys() - {Origin.MAIN}):
         with prefix_input_errors(origin.prefix):
             other = rename_to_match(open_table(sources[origin], names, settings.encoding, is_used), names)
-            if missing := [name for name in names if name not in other and (is_used(name) or name in needed)]:
+            optional = settings.weight if origin == Origin.TEST_DATA else None
+            required = [name for name in names if (is_used(name) or name in needed) and name != optional]
+            if missing := [name for name in required if name not in other]:
                 raise InputError(f"The columns {format_list(missing)} are missing. Add them, or list them in `drop`.")
         raw_frames[origin] = other.reindex(columns=names)
     for part in raw_frames.values():
@@ -210,6 +245,10 @@ def _resolve_column_names(settings: Settings, columns: pd.Index) -> Settings:
             raise InputError(f"{target!r} is the target, so it cannot also be given to {argument}.")
         named[setting] = tuple(names) if isinstance(getattr(settings, setting), tuple) else next(iter(names), None)
     settings = settings.model_copy(update=named)
+    if settings.weight in (*settings.keep, *settings.category):
+        raise InputError(
+            f"{settings.weight!r} is the `weight` column, so it cannot be a feature by `keep` or `category`."
+        )
     if both := set(settings.category) & set(settings.number):
         raise InputError(f"{format_list(both)} cannot be given to both `category` and `number`.")
     return settings

@@ -78,7 +78,8 @@ class LocalCluster:
             self._workers.pop().close()
 
     def _find_requested_devices(self) -> list[DeviceInfo]:
-        cpu, *requested = self._devices.result()
+        devices: list[DeviceInfo] = self._devices.result()
+        cpu, *requested = devices
         if self.device == "cpu":
             return [cpu]
         if not requested:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from mlflow.exceptions import MlflowException
 
 from sealtune.data.table import Origin
@@ -17,14 +18,16 @@ from sealtune.guard.fingerprint import TableFingerprint
 from sealtune.guard.history import History, build_splitter, load_history
 from sealtune.guard.ledger import Ledger
 from sealtune.guard.records import Partition, is_sealed
-from sealtune.guard.scoring import run_preflight_check, score_rows
-from sealtune.guard.sealed_rows import SealedTable
+from sealtune.guard.scoring import predict_sealed_rows, score_rows
+from sealtune.guard.sealed_rows import SealedTable, open_sealed_tensors
 from sealtune.guard.sealing import NEGLIGIBLE_FRACTION, describe_retest_options
 from sealtune.guard.shared_claims import SharedClaims
-from sealtune.guard.status import load_own_claim, load_split_record
+from sealtune.guard.status import get_test_status, load_own_claim, load_split_record
 from sealtune.storage.claims import Claim
+from sealtune.storage.io import read_row_labels
 from sealtune.storage.study_store import StudyStore
 from sealtune.tracking.store import Tracking
+from sealtune_objectives.datasets.stored_rows import StoredRows
 from sealtune_objectives.inference.network import Array
 
 
@@ -52,14 +55,14 @@ def evaluate_once(study: StudyStore, tracking: Tracking, candidate: EvaluationRe
             claims.check_available()
         model = candidate.load()
     frame = sealed_table.frame[claims.sealed]
-    run_preflight_check(study, model, frame)
+    predictions = predict_sealed_rows(study, model, frame)
 
     with ledger.lock_scoring(manifest.split):
         with ledger.lock():
             with _refuse_on_tracking_error(tracking):
                 claim = claims.acquire()
             claims.store(claim)
-        claim.result = score_rows(study, model, frame, sealed_table.labels[claims.sealed], sealed_table.clusters)
+        claim.result = score_rows(study, predictions, frame, sealed_table.labels[claims.sealed], sealed_table.clusters)
         # Another study may have tuned on these rows since they were sealed.
         claim.result.later_look |= bool(claims.history.tuned_on[claims.sealed].mean() > NEGLIGIBLE_FRACTION)
         with ledger.lock():
@@ -68,6 +71,35 @@ def evaluate_once(study: StudyStore, tracking: Tracking, candidate: EvaluationRe
             with suppress(TrackingError), tracking.translate_errors():
                 claims.shared.publish(claim)
     return claim
+
+
+class SpentRows(NamedTuple):
+    """The rows that a study's own test has scored."""
+
+    frame: pd.DataFrame
+    """Its index holds the rows' positions in the study's full table."""
+    labels: Array
+    clusters: Array
+    row_labels: pd.Index
+    tensors: tuple[StoredRows, Array] | None
+    """Stored rows, and the indices in them."""
+
+
+def load_spent_rows(study: StudyStore) -> SpentRows:
+    """Return the study's test rows for training. Raise `RefusedError` unless its own test has a result."""
+    claim = get_test_status(study).own
+    if claim is None or claim.result is None:
+        raise RefusedError(f"The test rows of study {study.name!r} cannot be trained on before its own test.")
+    table = SealedTable.open(study.path)
+    positions = np.flatnonzero(is_sealed(table.partitions))
+    row_labels = read_row_labels(study.path / "sealed")
+    return SpentRows(
+        frame=table.frame.iloc[positions],
+        labels=table.labels[positions],
+        clusters=table.clusters,
+        row_labels=pd.Index(positions) if row_labels is None else row_labels[positions],
+        tensors=open_sealed_tensors(study.path, positions) if study.has_tensors else None,
+    )
 
 
 class _RowClaims:

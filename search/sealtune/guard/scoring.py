@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sealtune.errors import InputError
-from sealtune.guard.sealed_rows import load_sealed_model_input
+from sealtune.guard.sealed_rows import open_sealed_tensors
 from sealtune.settings import Settings
 from sealtune.storage.claims import TestResult
 from sealtune.storage.functions import FunctionRegistry
@@ -21,13 +21,15 @@ from sealtune_objectives.inference.schema import Label
 from sealtune_objectives.scoring.predictions import Predictions
 
 _MIN_PROBABILITY = 1e-300
-_MAX_PREFLIGHT_ROWS = 5000
+_MAX_PREFLIGHT_ROWS, _MAX_ENCODED_PREFLIGHT_ROWS = 5000, 32
 
 
-def score_rows(study: StudyStore, model: Any, frame: pd.DataFrame, labels: Array, clusters: Array) -> TestResult:
-    """Score `model` on `frame`, whose index holds row positions in the study's full table."""
+def score_rows(
+    study: StudyStore, prediction_frame: pd.DataFrame, frame: pd.DataFrame, labels: Array, clusters: Array
+) -> TestResult:
+    """Score a model's predictions for the rows of `frame`."""
     manifest, settings = study.manifest, study.manifest.settings
-    prediction_frame = model.predict(_build_model_input(study, frame)).reset_index(drop=True)
+    prediction_frame = prediction_frame.reset_index(drop=True)
     frame = frame.reset_index(drop=True)
     logits = np.log(np.maximum(prediction_frame.iloc[:, 1:].to_numpy(), _MIN_PROBABILITY))
     class_values = _get_class_values(manifest.classes)
@@ -43,14 +45,20 @@ def score_rows(study: StudyStore, model: Any, frame: pd.DataFrame, labels: Array
     )
 
 
-def run_preflight_check(study: StudyStore, model: Any, sealed: pd.DataFrame) -> None:
-    """Score development rows and predict the `sealed` rows before claiming, so that a failure spends no test."""
-    rows = slice(None if study.manifest.settings.metrics else _MAX_PREFLIGHT_ROWS)
+def predict_sealed_rows(study: StudyStore, model: Any, sealed: pd.DataFrame) -> pd.DataFrame:
+    """Score development rows, and then predict `sealed`. This precedes the claim, so that a failure spends no test."""
+    settings = study.manifest.settings
+    row_count = _MAX_ENCODED_PREFLIGHT_ROWS if settings.encoder else _MAX_PREFLIGHT_ROWS
+    rows = slice(None if settings.metrics else row_count)
     frame = study.load_development_frame().iloc[rows]
-    if errors := score_rows(study, model, frame, study.rows.labels[rows], study.rows.clusters[rows]).metric_errors:
-        raise InputError(f"In a preflight check on development rows, {errors[0]}. The test is still sealed.")
+    predictions = model.predict(_build_model_input(study, frame))
+    result = score_rows(study, predictions, frame, study.rows.labels[rows], study.rows.clusters[rows])
+    if result.metric_errors:
+        raise InputError(
+            f"In a preflight check on development rows, {result.metric_errors[0]}. The test is still sealed."
+        )
     try:
-        model.predict(_build_model_input(study, sealed))
+        return model.predict(_build_model_input(study, sealed))
     except Exception as error:  # a user's model may raise anything
         raise InputError(
             f"The model cannot predict every sealed row ({type(error).__name__}: {error}). It must accept missing "
@@ -80,7 +88,8 @@ def _build_model_input(study: StudyStore, frame: pd.DataFrame) -> Any:
     if study.manifest.guard_only:  # an external model reads the user's own rows by position
         return frame
     if study.has_tensors and frame.index[0] not in study.rows.positions:
-        return load_sealed_model_input(study.path, frame.index.to_numpy())
+        rows, indices = open_sealed_tensors(study.path, frame.index.to_numpy())
+        return rows.load_model_input(indices)
     return study.to_model_input(frame)
 
 

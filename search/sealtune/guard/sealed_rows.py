@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from sealtune.storage.io import write_frame
+from sealtune.storage.io import write_frame, write_row_labels
 from sealtune_objectives.atomic_write import open_atomic, write_atomic
 from sealtune_objectives.datasets.stored_rows import IndexedRows, StoredRows
 from sealtune_objectives.inference.network import Array
@@ -25,11 +24,12 @@ class SealedTable:
     clusters: Array
     """The cluster id of each sealed row."""
 
-    def store(self, study_directory: Path) -> None:
+    def store(self, study_directory: Path, row_labels: pd.Index) -> None:
         directory = study_directory / "sealed"
         arrays = {"labels": self.labels, "sides": self.partitions, "units": self.clusters}
         write_atomic(directory / "sides.safetensors", safetensors.numpy.save(arrays))
         write_frame(self.frame, directory / "table.parquet")
+        write_row_labels(row_labels, directory)
 
     @classmethod
     def open(cls, study_directory: Path) -> "SealedTable":
@@ -46,7 +46,7 @@ def store_sealed_tensors(study_directory: Path, tensors: IndexedRows, developmen
         np.save(file, held_out)
 
 
-def load_sealed_model_input(study_directory: Path, positions: Array) -> Any:
-    """Return the model input for the held-out rows at `positions` in the study's full table."""
+def open_sealed_tensors(study_directory: Path, positions: Array) -> tuple[StoredRows, Array]:
+    """Return the held-out rows, and the indices in them of `positions` in the study's full table."""
     held_out = np.load(study_directory / _DIRECTORY / _POSITIONS)
-    return StoredRows(study_directory / _DIRECTORY).load_model_input(np.searchsorted(held_out, positions))
+    return StoredRows(study_directory / _DIRECTORY), np.searchsorted(held_out, positions)

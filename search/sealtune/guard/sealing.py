@@ -256,7 +256,7 @@ def seal_table(table: Table, settings: Settings, ledger: Ledger, study_directory
             if new_record.to_bytes() != record.to_bytes() or new_seal.spent_by != seal.spent_by:
                 raise SplitConflictError
         seal.split_name = ledger.add_split(record, build_index_entry(record), latest_record, study_directory)
-    sealed_table.store(study_directory)
+    sealed_table.store(study_directory, table.index)
 
 
 def _plan_split(splitter: Splitter, ledger: Ledger) -> tuple[SealResult, SealedTable, SplitRecord, str]:

@@ -67,7 +67,12 @@ def sync_shared_claims(study: StudyStore) -> None:
 def _write_rows(study: StudyStore, table: Table, sealed: SealResult) -> None:
     development = sealed.development
     rows = DevelopmentRows(
-        development.labels, development.clusters, sealed.row_ids, tuple(development.folds), development.positions
+        development.labels,
+        development.clusters,
+        sealed.row_ids,
+        tuple(development.folds),
+        development.positions,
+        development.weights,
     )
     study.write_development_rows(development.frame, rows, table.index[development.positions])
 

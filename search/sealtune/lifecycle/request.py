@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sealtune.errors import InputError
-from sealtune.settings import RECIPE_FUNCTIONS, Settings, read_config, validate_settings
+from sealtune.settings import ENCODER_AUGMENTATION_MESSAGE, RECIPE_FUNCTIONS, Settings, read_config, validate_settings
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.workspace import Workspace
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from sealtune.storage.study_store import StudyStore
 
 # Lambdas are named in this order, so the settings that may change on resumption come last.
-_FUNCTION_SETTINGS = ("network", "fit", *RECIPE_FUNCTIONS, "space", "metrics", "callbacks")
+_FUNCTION_SETTINGS = ("network", "fit", "encoder", *RECIPE_FUNCTIONS, "space", "metrics", "callbacks")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ def parse_request(settings_type: type[Settings], arguments: Mapping[str, Any], d
     del keywords["quiet"]
     _check_space_is_unambiguous(keywords.get("space"))
     values: dict[str, Any] = {"name": default_name}
+    is_table = True
     if isinstance(data, str | os.PathLike):
         source_name = Path(data).name
         values["name"] = Path(re.sub(r"(?i)\.(gz|zip)$", "", source_name)).stem
@@ -50,7 +51,7 @@ def parse_request(settings_type: type[Settings], arguments: Mapping[str, Any], d
 
         source_name = type(data).__name__
         if is_tensor_data(data):
-            values["target"] = "label"
+            values["target"], is_table = "label", False
     if config:
         values |= read_config(Path(config))
     values |= {name: value for name, value in keywords.items() if value is not None}
@@ -59,12 +60,12 @@ def parse_request(settings_type: type[Settings], arguments: Mapping[str, Any], d
     functions = FunctionRegistry(workspace)
     for name in _FUNCTION_SETTINGS:
         if name in values:
-            if name in RECIPE_FUNCTIONS and not (callable(values[name]) or isinstance(values[name], str)):
+            if name in (*RECIPE_FUNCTIONS, "encoder") and not (callable(values[name]) or isinstance(values[name], str)):
                 raise InputError(
                     f"`{name}` must be a function, or its name as module:function, got {type(values[name]).__name__}."
                 )
             # Another process would instantiate a bare class name for `loss`, without the instance's arguments.
-            values[name] = functions.register(values[name], " instance" if name == "loss" else "")
+            values[name] = functions.register(values[name], " instance" if name in ("loss", "encoder") else "")
     values |= {name: functions.register_instance(values[name]) for name in ("sampler", "pruner") if name in values}
     settings = validate_settings(settings_type, values)
     if tune_only := sorted(values.keys() - keywords.keys()):  # keys of a `config` file
@@ -78,12 +79,14 @@ def parse_request(settings_type: type[Settings], arguments: Mapping[str, Any], d
         from sealtune.data.files import check_encoding_is_used
 
         check_encoding_is_used(settings.encoding, sources)
-    if eval_dataset is not None or settings.collate_fn:
+    if eval_dataset is not None and settings.encoder:
+        raise InputError(ENCODER_AUGMENTATION_MESSAGE)
+    if eval_dataset is not None or (settings.collate_fn and not (settings.encoder and is_table)):
         from sealtune.data.arrays import DatasetSource
 
         collate_fn = functions.resolve(settings.collate_fn) if settings.collate_fn else None
         sources[0] = DatasetSource(data, eval_dataset, collate_fn)
-    if settings.network or settings.fit:
+    if settings.network or settings.fit or settings.encoder:
         workspace.make_importable()
     return Request(settings, sources, source_name, workspace, functions)
 
@@ -104,8 +107,10 @@ def _iter_unused_settings(settings: Settings, data: Any) -> Iterator[tuple[str, 
     """Yield each setting that cannot affect this call, with the reason."""
     if settings.fit:
         yield "max_epochs", "with `fit`, which runs its own training loop"
-    if not (settings.network or settings.keeps_text):  # `keeps_text` holds for a user's `fit`, and for `seal`
-        yield "collate_fn", "without your own `network` or `fit`"
+    if not (
+        settings.network or settings.keeps_text
+    ):  # `keeps_text` holds for a user's `fit` or `encoder`, and for `seal`
+        yield "collate_fn", "without your own `network`, `fit` or `encoder`"
     if settings.pickle and settings.fit in ("trees", "linear"):
         yield "pickle", f"with `fit={settings.fit!r}`, whose models are never pickled"
     if not isinstance(data, str | os.PathLike):
@@ -115,7 +120,8 @@ def _iter_unused_settings(settings: Settings, data: Any) -> Iterator[tuple[str, 
             yield from _iter_unused_tensor_settings(settings, data)
             return
     yield "loader_workers", "on a table: it applies to a Dataset"
-    yield "standardise", "on a table: it applies to inputs that are a single array"
+    if not settings.encoder:
+        yield "standardise", "on a table: it applies to inputs that are a single array"
 
 
 def _iter_unused_tensor_settings(settings: Settings, data: Any) -> Iterator[tuple[str, str]]:
@@ -125,12 +131,12 @@ def _iter_unused_tensor_settings(settings: Settings, data: Any) -> Iterator[tupl
     from sealtune_objectives.inference.tensors import get_structure, is_dataset
 
     parts = data if isinstance(data, tuple) and data else (data,)
-    if settings.standardise and (is_dataset(parts[0]) or get_structure(parts[0]) != "tensor"):
+    if settings.standardise and not settings.encoder and (is_dataset(parts[0]) or get_structure(parts[0]) != "tensor"):
         yield "standardise", "on a Dataset or on several arrays: it applies to inputs that are a single array"
     if not (is_dataset(parts[0]) or len(parts) > 3):
         yield "loader_workers", "on arrays: it applies to a Dataset"
-    if settings.baselines:
-        yield "baselines", "on arrays or a Dataset: baselines are fitted only on tables"
+    if settings.baselines and not settings.encoder:
+        yield "baselines", "on arrays or a Dataset: baselines are fitted only on tables and on an encoder's outputs"
     # The column settings still apply to the frame in `(inputs, labels, frame)`, but none of its columns is a feature.
     frame = parts[2] if len(parts) == 3 and isinstance(parts[2], pd.DataFrame) else pd.DataFrame()
     frame_columns = set(map(normalize_name, [*frame.columns, settings.target]))

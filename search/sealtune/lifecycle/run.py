@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import shutil
 import signal
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from sealtune.candidates.candidate import load_candidate, sort_trials
 from sealtune.candidates.extra_models import apply_refit_default, complete_candidate, update_refit_setting
 from sealtune.candidates.sources import build_model
+from sealtune.data.arrays import TensorTable
 from sealtune.data.table import Table
 from sealtune.errors import InputError, SealtuneError, TrackingError
 from sealtune.execution.cluster import Cluster
@@ -34,6 +36,7 @@ from sealtune.storage.study_store import StudyStore
 from sealtune.tracking.store import get_external_uri, redact_secrets
 from sealtune.tracking.trial_runs import Publisher
 from sealtune.tuning.baselines import BaselineThread
+from sealtune.tuning.encoder import get_cache_directory
 from sealtune.tuning.inputs import (
     build_table_inputs,
     get_augmented_rows,
@@ -51,9 +54,10 @@ from sealtune.tuning.resume_checks import (
     run_preflight_check,
 )
 from sealtune.tuning.search import run_search
+from sealtune_objectives.datasets.stored_rows import ArrayInputs, Inputs, StoredRows
 from sealtune_objectives.function.builtin import BUILTIN_FIT_FUNCTIONS
 from sealtune_objectives.learner import Learner
-from sealtune_objectives.problem import LearnerError
+from sealtune_objectives.problem import TENSOR_DIRECTORY, LearnerError
 from sealtune_objectives.user_errors import get_first_line
 
 if TYPE_CHECKING:
@@ -80,7 +84,8 @@ def run_study(
             learner = _create_study(
                 study, table, apply_refit_default(settings), source_name, cluster, reporter, cleanup
             )
-        update_refit_setting(study, settings.refit, get_augmented_rows(table, study.rows.positions))
+        update_refit_setting(study, settings.refit)
+        study.augmented_rows = table.augmented if isinstance(table, TensorTable) else None
         print_split_summary(study, reporter)
         baselines = _start_baselines(study, table) if settings.baselines else None
         del table  # it holds the test rows, and may be large
@@ -131,7 +136,7 @@ def _create_study(
         record_code(study, settings)
         rows = start_loaders(get_augmented_rows(table, development.positions), settings, cleanup)
         learner, preprocessing = prepare_learner(
-            development, table, settings, study.path, study.functions, cluster, rows
+            development, table, settings, study.path, study.functions, cluster, rows, reporter
         )
         space = build_search_options(settings, learner.problem, study.functions).space  # raises before the study exists
         study.write_preprocessing(preprocessing)
@@ -146,6 +151,7 @@ def _create_study(
         return preflight.config | ({CODE_DIGEST_KEY: code_digest} if code_digest else {})
 
     create_study(study, table, settings, source_name, prepare_training)
+    shutil.rmtree(get_cache_directory(study.path), ignore_errors=True)
     assert learner is not None
     return learner
 
@@ -179,9 +185,13 @@ def _handle_failed_check(study: StudyStore, publisher: "Publisher[StudyRuns]", i
 def _start_baselines(study: StudyStore, table: Table) -> BaselineThread | None:
     features, fitted = study.manifest.features, study.load_baselines()
     missing_names = [name for name in BUILTIN_FIT_FUNCTIONS if name not in fitted]
-    if not (features and missing_names):
+    inputs: Inputs
+    if missing_names and study.manifest.settings.encoder:
+        inputs = ArrayInputs(StoredRows(study.path / TENSOR_DIRECTORY), is_standardized=False)
+    elif missing_names and features:
+        inputs = build_table_inputs(table, features, study.load_development_frame())
+    else:
         return None
-    inputs = build_table_inputs(table, features, study.load_development_frame())
     return BaselineThread(missing_names, inputs, study.problem, study.path, study.write_baseline)
 
 

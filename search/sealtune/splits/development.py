@@ -11,6 +11,7 @@ from sealtune.errors import InputError
 from sealtune.splits.hashing import hash_with_labels
 from sealtune.splits.partitions import build_forward_folds, build_stratified_folds
 from sealtune.splits.splitter import RowDependencies, SplitOptions, Splitter
+from sealtune_objectives.inference.cells import convert_to_floats
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.schema import ColumnKind
 from sealtune_objectives.problem import Fold
@@ -35,6 +36,7 @@ class DevelopmentSplit:
     """The reason why each other column is not a feature."""
     notices: list[str]
     warnings: list[str]
+    weights: Array | None
 
 
 def split_without_test(table: Table, options: SplitOptions) -> DevelopmentSplit:
@@ -65,7 +67,10 @@ def build_development_split(splitter: Splitter, rows: Array) -> DevelopmentSplit
         f"`drop={name!r}`."
         for name, f1 in list(leaks.items())[:_MAX_COLUMNS_LISTED]
     ]
-    return DevelopmentSplit(frame, labels, rows, dependencies.clusters, folds, kinds, excluded, notices, warnings)
+    weights = convert_to_floats(frame[splitter.options.weight]) if splitter.options.weight else None
+    return DevelopmentSplit(
+        frame, labels, rows, dependencies.clusters, folds, kinds, excluded, notices, warnings, weights
+    )
 
 
 def _build_folds(rows: RowDependencies, strata: Array, in_file: Array, n_classes: int) -> tuple[list[Fold], list[str]]:

@@ -13,6 +13,7 @@ class FunctionRegistry:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._encoders: dict[str, Any] = {}
 
     def register(self, value: Any, instance_suffix: str = "") -> Any:
         """Return `value` with each function replaced by a name that `resolve` accepts.
@@ -57,3 +58,20 @@ class FunctionRegistry:
                 ) from None
             self._functions[name] = function
         return self._functions[name]
+
+    def resolve_encoder(self, name: str) -> Any:
+        """Return the module that `name` is, or that it returns. It is built once, with seeded random generators."""
+        if name not in self._encoders:
+            from torch import nn
+
+            from sealtune_objectives.training.sequential import preserve_random_state, seed_libraries
+
+            encoder = self.resolve(name)
+            if not isinstance(encoder, nn.Module):
+                with preserve_random_state():
+                    seed_libraries(0)
+                    encoder = encoder()
+            if not isinstance(encoder, nn.Module):
+                raise InputError(f"`encoder` must be an nn.Module or return one, got {type(encoder).__name__}.")
+            self._encoders[name] = encoder
+        return self._encoders[name]

@@ -13,6 +13,8 @@ from sealtune_objectives.user_errors import get_first_line, is_raised_in_user_co
 if TYPE_CHECKING:
     import pandas as pd
 
+_ROW_LABELS_FILE = "row_labels.parquet"
+
 
 @contextmanager
 def translate_storage_errors() -> Iterator[None]:
@@ -40,3 +42,18 @@ def translate_storage_errors() -> Iterator[None]:
 def write_frame(frame: "pd.DataFrame", path: Path) -> None:
     with open_atomic(path) as file:
         frame.to_parquet(file, index=False, use_dictionary=False, write_statistics=False)
+
+
+def write_row_labels(labels: "pd.Index", directory: Path) -> None:
+    """Store each row's index label in the user's data."""
+    if labels.inferred_type.startswith("mixed") and labels.nlevels == 1:  # Parquet requires one dtype
+        labels = labels.astype("str")
+    with open_atomic(directory / _ROW_LABELS_FILE) as file:
+        labels.to_frame().iloc[:, :0].to_parquet(file, index=True)
+
+
+def read_row_labels(directory: Path) -> "pd.Index | None":
+    """Return None if the labels were not stored."""
+    import pandas as pd
+
+    return pd.read_parquet(directory / _ROW_LABELS_FILE).index if (directory / _ROW_LABELS_FILE).exists() else None

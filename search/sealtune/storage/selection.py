@@ -49,7 +49,7 @@ class Rule(BaseModel, frozen=True):
 class Selection(BaseModel):
     """The user's choice. `trial` and `threshold` are None where the search's result applies."""
 
-    format: Literal[2, 3] = 3
+    format: Literal[3] = 3
     trial: int | None = None
     threshold: float | None = None
     rule: Rule = Rule()

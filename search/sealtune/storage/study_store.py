@@ -19,17 +19,17 @@ from sealtune.settings import suggest_close_match
 from sealtune.storage import upgrades
 from sealtune.storage.claims import CLAIM_FILE_NAME, Claim
 from sealtune.storage.functions import FunctionRegistry
-from sealtune.storage.io import write_frame
+from sealtune.storage.io import read_row_labels, write_frame, write_row_labels
 from sealtune.storage.manifest import Manifest
 from sealtune.storage.selection import Selection
 from sealtune.storage.trial_file import ExtraModelStore, TrialOutputs, read_outputs, write_trial_file
 from sealtune.storage.trials import TrialStore
 from sealtune.storage.workspace import Workspace, to_directory_name
-from sealtune_objectives.atomic_write import open_atomic, write_atomic
+from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.inference.model import DecisionRule, Preprocessor
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.learner import Preprocessing
-from sealtune_objectives.problem import TENSOR_DIRECTORY, Fold, Problem
+from sealtune_objectives.problem import RAW_DIRECTORY, TENSOR_DIRECTORY, Fold, Problem
 from sealtune_objectives.scoring.predictions import Predictions
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
     from sealtune_objectives.datasets.stored_rows import IndexedRows
 
-_MANIFEST_FILE, _ROW_LABELS_FILE = "manifest.json", "row_labels.parquet"
+_MANIFEST_FILE = "manifest.json"
 _PREPROCESSING_FILE = "preprocessing.json"
 
 
@@ -49,6 +49,7 @@ class DevelopmentRows:
     folds: tuple[Fold, ...]
     positions: Array
     """Each row's position in the study's whole table."""
+    weights: Array | None = None
 
     @cached_property
     def validation_indices(self) -> Array:
@@ -76,7 +77,7 @@ class StudyStore:
         self.functions = functions or FunctionRegistry(workspace)
         self.extra_models = ExtraModelStore(self.path / "extra_models")
         self.augmented_rows: IndexedRows | None = None
-        """The user's Dataset, if `tune` has passed it and a refit needs it. Like `functions`, it is not stored."""
+        """The user's Dataset, with all rows, if `tune` has passed it. Like `functions`, it is not stored."""
 
     @classmethod
     def list_all(cls, workspace: Workspace) -> list["StudyStore"]:
@@ -130,14 +131,13 @@ class StudyStore:
 
     def write_development_rows(self, frame: "pd.DataFrame", rows: DevelopmentRows, row_labels: "pd.Index") -> None:
         arrays = {"labels": rows.labels, "units": rows.clusters, "row_ids": rows.row_ids, "positions": rows.positions}
+        if rows.weights is not None:
+            arrays["weights"] = rows.weights
         for index, fold in enumerate(rows.folds):
             arrays |= {f"train.{index}": fold.train, f"validation.{index}": fold.validation}
         write_atomic(self.path / "rows.safetensors", safetensors.numpy.save(arrays))
         write_frame(frame, self.path / "development.parquet")
-        if row_labels.inferred_type.startswith("mixed") and row_labels.nlevels == 1:  # Parquet requires one dtype
-            row_labels = row_labels.astype("str")
-        with open_atomic(self.path / _ROW_LABELS_FILE) as file:
-            frame.iloc[:, :0].set_axis(row_labels).to_parquet(file, index=True)
+        write_row_labels(row_labels, self.path)
 
     @cached_property
     def rows(self) -> DevelopmentRows:
@@ -145,7 +145,9 @@ class StudyStore:
         folds = tuple(
             Fold(arrays[f"train.{index}"], arrays[f"validation.{index}"]) for index in range(self.manifest.n_folds)
         )
-        return DevelopmentRows(arrays["labels"], arrays["units"], arrays["row_ids"], folds, arrays["positions"])
+        return DevelopmentRows(
+            arrays["labels"], arrays["units"], arrays["row_ids"], folds, arrays["positions"], arrays.get("weights")
+        )
 
     def load_development_frame(self, columns: list[str] | None = None) -> "pd.DataFrame":
         """Return the development rows, indexed by their positions in the study's whole table."""
@@ -154,10 +156,7 @@ class StudyStore:
         return pd.read_parquet(self.path / "development.parquet", columns=columns).set_axis(self.rows.positions)
 
     def load_row_labels(self) -> "pd.Index | None":
-        """Return each development row's index label in the user's data, or None if the labels were not stored."""
-        import pandas as pd
-
-        return pd.read_parquet(self.path / _ROW_LABELS_FILE).index if (self.path / _ROW_LABELS_FILE).exists() else None
+        return read_row_labels(self.path)
 
     def list_development_columns(self) -> list[str]:
         import pyarrow.parquet
@@ -167,6 +166,11 @@ class StudyStore:
     @property
     def has_tensors(self) -> bool:
         return self.manifest.input_storage == "tensor_files"
+
+    @property
+    def tensor_directory(self) -> Path:
+        """Where the development rows are stored as the user passed them. The learner may read an encoder's outputs."""
+        return self.path / (RAW_DIRECTORY if self.manifest.settings.encoder else TENSOR_DIRECTORY)
 
     def to_model_input(self, frame: "pd.DataFrame") -> Any:
         """Convert rows of `load_development_frame` to the form in which the user passed them."""
@@ -182,7 +186,7 @@ class StudyStore:
         from sealtune_objectives.datasets.stored_rows import StoredRows
 
         if self.has_tensors:
-            return StoredRows(self.path / TENSOR_DIRECTORY).load_model_input(positions)
+            return StoredRows(self.tensor_directory).load_model_input(positions)
         return self.to_model_input(self.load_development_frame().iloc[positions])
 
     def load_baselines(self) -> dict[str, TrialOutputs]:
@@ -194,7 +198,8 @@ class StudyStore:
 
     @cached_property
     def problem(self) -> Problem:
-        return Problem(self.rows.labels, len(self.manifest.classes), self.rows.clusters, self.rows.folds)
+        rows = self.rows
+        return Problem(rows.labels, len(self.manifest.classes), rows.clusters, rows.folds, weights=rows.weights)
 
     def load_preprocessing(self) -> Preprocessing:
         manifest = self.manifest

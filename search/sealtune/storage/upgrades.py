@@ -93,7 +93,9 @@ def has_pooled_encodings(study_format: int, directory: Path) -> bool:
 
 def upgrade_selection(selection: dict[str, Any]) -> dict[str, Any]:
     """Format 1 stored a threshold without a rule, and no version number."""
-    return {"rule": {"threshold": selection.get("threshold")}} | selection
+    return (
+        {"rule": {"threshold": selection.get("threshold")}} | selection | {"format": max(selection.get("format", 1), 3)}
+    )
 
 
 def upgrade_validation_artifacts(

@@ -14,6 +14,7 @@ from pathlib import Path
 from sealtune.execution.process import WorkerProcess
 from sealtune.storage.trial_file import TrialOutputs
 from sealtune.tuning.learners import make_baseline
+from sealtune_objectives.datasets.stored_rows import Inputs
 from sealtune_objectives.learner import FoldResult, Job, Learner, Params
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Problem, TableInputs
@@ -26,16 +27,16 @@ class BaselineThread:
     def __init__(
         self,
         names: Iterable[str],
-        inputs: TableInputs,
+        inputs: Inputs,
         problem: Problem,
-        temp_root: Path,
+        study_directory: Path,
         on_fitted: Callable[[str, TrialOutputs], None],
     ) -> None:
         self._on_fitted = on_fitted
         self._error_messages: list[str] = []
         self._is_cancelled = False
         self._worker = WorkerProcess()
-        arguments = (names, inputs, problem, temp_root)
+        arguments = (names, inputs, problem, study_directory)
         self._thread = threading.Thread(target=self._fit_baselines, args=arguments, daemon=True)
         self._thread.start()
 
@@ -50,13 +51,14 @@ class BaselineThread:
         self._worker.close()
         self._thread.join()
 
-    def _fit_baselines(self, names: Iterable[str], inputs: TableInputs, problem: Problem, temp_root: Path) -> None:
+    def _fit_baselines(self, names: Iterable[str], inputs: Inputs, problem: Problem, study_directory: Path) -> None:
         for name in names:
             try:
                 if self._is_cancelled:
                     raise TimeoutError
-                with tempfile.TemporaryDirectory(dir=temp_root) as temp_directory:
-                    learner, params, _ = make_baseline(name, inputs, problem, Path(temp_directory))
+                with tempfile.TemporaryDirectory(dir=study_directory) as temp_directory:
+                    directory = Path(temp_directory) if isinstance(inputs, TableInputs) else study_directory
+                    learner, params, _ = make_baseline(name, inputs, problem, directory)
                     self._fit_baseline(name, learner, params)
             except Exception as error:  # the study is still useful without this baseline
                 self._error_messages.append(

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from sealtune.data.arrays import TensorTable, is_tensor_data, load_arrays
+from sealtune.data.arrays import TensorTable, is_tensor_data, load_arrays, resolve_standardise
 from sealtune.data.labels import has_binary_labels
 from sealtune.data.roles import find_text_columns
 from sealtune.data.table import Origin, Table, load_table
@@ -17,7 +17,9 @@ from sealtune.settings import Settings
 from sealtune.splits.development import DevelopmentSplit
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.study_store import StudyStore
-from sealtune.tuning.learners import make_learner, prepare_inputs
+from sealtune.tuning.encoder import prepare_encoder
+from sealtune.tuning.learners import make_learner, prepare_inputs, translate_learner_errors
+from sealtune.tuning.progress import Reporter
 from sealtune_objectives.datasets.loaders import AugmentedRows, LoaderPool, read_seeded
 from sealtune_objectives.datasets.stored_rows import ArrayInputs, IndexedRows, Inputs, StoredRows
 from sealtune_objectives.inference.network import Array
@@ -36,7 +38,8 @@ def load_sources(sources: list[Any], settings: Settings) -> tuple[Table, Setting
     provided = group_by_origin(sources)
     if is_tensor_data(sources[0]):
         return load_arrays(provided, settings)
-    return load_table(provided, settings.model_copy(update={"standardise": None}))
+    standardise = resolve_standardise(settings, is_single_array=True) if settings.encoder else None
+    return load_table(provided, settings.model_copy(update={"standardise": standardise}))
 
 
 def load_study_sources(study: StudyStore, sources: list[Any], settings: Settings) -> tuple[Table, Settings]:
@@ -81,15 +84,27 @@ def prepare_learner(
     functions: FunctionRegistry,
     cluster: Cluster | None = None,
     augmented_rows: AugmentedRows | None = None,
+    reporter: Reporter | None = None,
 ) -> tuple[Learner, Preprocessing]:
-    problem = Problem(development.labels, len(table.classes), development.clusters, tuple(development.folds))
-    inputs: Inputs
+    folds = tuple(development.folds)
+    problem = Problem(development.labels, len(table.classes), development.clusters, folds, weights=development.weights)
+    source: IndexedRows | TableInputs
     if isinstance(table, TensorTable):
-        StoredRows.write(directory / TENSOR_DIRECTORY, table.tensors.subset(development.positions))
-        inputs = ArrayInputs(StoredRows(directory / TENSOR_DIRECTORY), bool(settings.standardise))
+        source = table.tensors.subset(development.positions)
     else:
-        inputs = build_table_inputs(table, development.features, development.frame)
-        inputs = replace(inputs, row_labels=table.index[development.positions])
+        source = build_table_inputs(table, development.features, development.frame)
+        source = replace(source, row_labels=table.index[development.positions])
+    with translate_learner_errors():
+        problem.check_weights()
+        if settings.encoder:
+            prepare_encoder(source, settings, directory, functions, reporter or Reporter())
+        elif isinstance(source, IndexedRows):
+            StoredRows.write(directory / TENSOR_DIRECTORY, source)
+    inputs: Inputs
+    if isinstance(source, TableInputs) and not settings.encoder:
+        inputs = source
+    else:
+        inputs = ArrayInputs(StoredRows(directory / TENSOR_DIRECTORY), bool(settings.standardise))
     preprocessing = prepare_inputs(settings, inputs, problem, directory)
     learner = make_learner(
         settings, problem, directory, preprocessing, functions, augmented_rows, cluster, is_new_study=True

@@ -16,6 +16,7 @@ from sealtune.storage import upgrades
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.search_state import SearchState
 from sealtune.tuning.default_spaces import build_fit_space, build_search_space
+from sealtune.tuning.encoder import COLLATE_FILE
 from sealtune.tuning.optimizer import SearchOptions
 from sealtune.tuning.scheduler import Scheduler
 from sealtune.tuning.search_space import SearchSpace, get_extremes
@@ -37,7 +38,7 @@ from sealtune_objectives.training.config import TrainingConfig, choose_batch_siz
 
 # A user's network has no `hidden` setting, but stored studies are resumed only if their config is equal.
 _MODULE_HIDDEN_SIZES = (128, 128)
-_COLLATE_FILE = "collate_fn.json"
+_ENCODED_LINEAR_PARAMS = {"C": 0.01}  # an encoder's many standardized features need strong regularization
 
 
 def prepare_inputs(settings: Settings, inputs: Inputs, problem: Problem, directory: Path) -> Preprocessing:
@@ -66,6 +67,7 @@ def make_learner(
     `study_directory` defaults to `directory`. With `is_export_only`, `network` is the only function that must resolve.
     With `is_new_study`, the preflight check also finds the searched hyperparameters that have no effect.
     """
+    settings = _get_head_settings(settings)
     space = build_search_space(settings, problem.n_training_rows, functions)
     examples = space.list_examples(study_directory or directory)
     searched_values = space.get_searched_values(directory) if is_new_study else {}
@@ -95,7 +97,7 @@ def make_learner(
         decay_form=space.defaults["decay_form"],
     )
     if not settings.network:
-        return mlp.MlpLearner(problem, directory, config)
+        return mlp.MlpLearner(problem, directory, config, embeds_numbers=not settings.encoder)
     module_options = module.ModuleOptions(
         config=config,
         study_directory=study_directory or directory,
@@ -123,22 +125,27 @@ def load_collate_fn(
     """Return the pickle of `collate_fn` that validation and the stored model run, or None if there is no function."""
     if not settings.collate_fn:
         return None
-    if not (directory / _COLLATE_FILE).exists():
+    if not (directory / COLLATE_FILE).exists():
         if stored := upgrades.read_collate_fn(preprocessing.input_schema):
             return stored
         _store_collate_fn(settings, directory, functions)
-    return decode_pickle((directory / _COLLATE_FILE).read_text())
+    return decode_pickle((directory / COLLATE_FILE).read_text())
+
+
+def _get_head_settings(settings: Settings) -> Settings:
+    """With an encoder, `collate_fn` belongs to it and not to the learner."""
+    return settings.model_copy(update={"collate_fn": None}) if settings.encoder else settings
 
 
 def _store_collate_fn(settings: Settings, directory: Path, functions: FunctionRegistry) -> None:
     function = functions.resolve(str(settings.collate_fn))
     stored = dump_collate_fn(function, StoredRows(directory / TENSOR_DIRECTORY), settings.pickle)
-    write_atomic(directory / _COLLATE_FILE, encode_pickle(stored).encode())
+    write_atomic(directory / COLLATE_FILE, encode_pickle(stored).encode())
 
 
 def resolve_user_functions(settings: Settings, functions: FunctionRegistry) -> dict[str, Callable[..., Any]]:
     """Return the user's functions that take part in training, by the names of their settings."""
-    names = {key: getattr(settings, key) for key in ("fit", "network", *RECIPE_FUNCTIONS)}
+    names = {key: getattr(_get_head_settings(settings), key) for key in ("fit", "network", *RECIPE_FUNCTIONS)}
     return {key: functions.resolve(name) for key, name in names.items() if name and name not in BUILTIN_FIT_FUNCTIONS}
 
 
@@ -153,10 +160,15 @@ def compute_refit_epoch_count(settings: Settings, problem: Problem, median_best_
 
 
 def make_baseline(
-    name: str, inputs: TableInputs, problem: Problem, directory: Path, stores_models: bool = False
+    name: str, inputs: Inputs, problem: Problem, directory: Path, stores_models: bool = False
 ) -> tuple[Learner, Params, Preprocessing]:
-    """Return the learner, the params and the preprocessing of a baseline. Only an ensemble needs its models."""
+    """Return the learner, the params and the preprocessing of a baseline. Only an ensemble needs its models.
+
+    `directory` is a new one for a table. For an encoder's outputs it is the one that holds them.
+    """
     params = build_fit_space(name, {}).defaults
+    if name == "linear" and not isinstance(inputs, TableInputs):
+        params = params | _ENCODED_LINEAR_PARAMS
     options = function.FitOptions(_capture_builtin(name), params, stores_models=stores_models)
     preprocessing = function.prepare_inputs(inputs, problem, directory)
     return function.FunctionLearner(problem, directory, preprocessing, options), params, preprocessing

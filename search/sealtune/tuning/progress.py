@@ -1,19 +1,20 @@
 """Prints progress, notices and warnings to stderr."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn, track
 
 from sealtune_objectives.scoring.formatting import get_f1_name
 
 if TYPE_CHECKING:
     from sealtune_objectives.learner import EpochReport
 
+T = TypeVar("T")
 _LOG_INTERVAL_SECONDS, _EPOCH_LOG_INTERVAL_SECONDS = 10, 5
 
 message_formatter: ContextVar[Callable[[str], str]] = ContextVar("message_formatter", default=str)
@@ -39,6 +40,11 @@ class Reporter:
 
     def warn(self, text: str) -> None:
         self._console.print(escape_control_characters(f"Warning: {self._format(text)}"), style="yellow")
+
+    def track_chunks(self, chunks: Sequence[T]) -> Iterable[T]:
+        """Yield `chunks`, with a progress bar on a terminal."""
+        is_live = self._console.is_terminal or self._console.is_jupyter
+        return track(chunks, "Encoding", console=self._console, disable=not is_live)
 
     @contextmanager
     def track_progress(self, initial_count: int, total: int, class_count: int) -> Iterator["SearchProgress"]:

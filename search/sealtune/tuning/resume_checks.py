@@ -11,6 +11,7 @@ from sealtune.execution.cluster import Cluster, WorkerLostError, make_runner
 from sealtune.settings import Settings, describe_changes
 from sealtune.storage import upgrades
 from sealtune.storage.study_store import StudyStore
+from sealtune.tuning.encoder import compute_encoder_fingerprint
 from sealtune.tuning.learners import make_learner, resolve_user_functions, translate_learner_errors
 from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.datasets.loaders import AugmentedRows
@@ -29,8 +30,11 @@ class CodeChangedError(InputError):
 
 def record_code(study: StudyStore, settings: Settings) -> None:
     """Store the fingerprint of the user's code, if the study has any."""
-    if functions := resolve_user_functions(settings, study.functions):
-        _write_fingerprint(study, compute_fingerprint(functions))
+    digests = compute_fingerprint(resolve_user_functions(settings, study.functions))
+    if settings.encoder:
+        digests |= compute_encoder_fingerprint(settings, study.functions)
+    if digests:
+        _write_fingerprint(study, digests)
 
 
 def get_code_digest(study: StudyStore) -> str | None:
@@ -57,9 +61,13 @@ def load_checked_learner(
     augmented_rows: AugmentedRows | None,
     cluster: Cluster,
     warn: Callable[[str], None],
+    checks_encoder: bool = True,
 ) -> Learner:
-    """Return the study's learner, or raise `InputError` if its recipe or the user's code has changed."""
-    accept_code = _check_code(study, settings, warn)
+    """Return the study's learner, or raise `InputError` if its recipe or the user's code has changed.
+
+    Training uses the stored encoder, so `checks_encoder` is only needed where the user has passed one.
+    """
+    accept_code = _check_code(study, settings, warn, checks_encoder)
     learner = make_learner(
         settings, study.problem, study.path, study.load_preprocessing(), study.functions, augmented_rows, cluster
     )
@@ -81,12 +89,15 @@ def raise_if_changed(study: StudyStore, changes: list[str]) -> None:
         )
 
 
-def _check_code(study: StudyStore, settings: Settings, warn: Callable[[str], None]) -> Callable[[], None]:
+def _check_code(
+    study: StudyStore, settings: Settings, warn: Callable[[str], None], checks_encoder: bool
+) -> Callable[[], None]:
     """Raise `InputError` if the user's code differs from the stored fingerprint, unless `allow_code_change` is set.
 
     Return a function that accepts the present code, to be called once that code has passed the preflight check.
     """
-    if not (functions := resolve_user_functions(settings, study.functions)):
+    functions = resolve_user_functions(settings, study.functions)
+    if not (functions or settings.encoder):
         return lambda: None
     path, actual = study.path / _FILE_NAME, compute_fingerprint(functions)
     record = json.loads(path.read_bytes()) if path.exists() else {"format": 0}
@@ -97,6 +108,9 @@ def _check_code(study: StudyStore, settings: Settings, warn: Callable[[str], Non
             warn(
                 f"This study is from an older sealtune, so a change to {_format_paths(unknown_paths)} is not detected."
             )
+    stored_encoder = {key: value for key, value in expected.items() if key.startswith(("encoder", "collate_fn"))}
+    if settings.encoder:
+        actual |= compute_encoder_fingerprint(settings, study.functions) if checks_encoder else stored_encoder
     # An item is added or removed by an edit of the one that reaches it, which is then the one to name.
     changed_paths = [key for key in actual if expected.get(key, actual[key]) != actual[key]]
     changed_paths = changed_paths or sorted(actual.keys() ^ expected.keys())
@@ -111,6 +125,8 @@ def _check_code(study: StudyStore, settings: Settings, warn: Callable[[str], Non
         if changed_paths:  # unfinished trials start again, so that each trial has one version of the code
             warn(f"Continuing although your code changed in {_format_paths(changed_paths)}.")
             study.remove_checkpoints()
+            if settings.encoder and not stored_encoder.items() <= actual.items():
+                warn("The study keeps the `encoder` and the `collate_fn` that it was created with.")
         if changed_paths or record["format"] < _FORMAT:
             _write_fingerprint(study, actual)
 
