@@ -210,7 +210,8 @@ def _list_complete_trials(study: StudyStore) -> list[FrozenTrial]:
         )
     elif failures:
         reason = f"all {len(failures)} trials failed. The first: {failures[0]} Fix that, and use a new `name`."
-    raise SealtuneError(f"Study {study.name!r} has no model: {reason}")
+    error_type = InputError if failures and not complete else SealtuneError
+    raise error_type(f"Study {study.name!r} has no model: {reason}")
 
 
 def _find_trial(study_name: str, sorted_trials: list[FrozenTrial], number: int) -> FrozenTrial:

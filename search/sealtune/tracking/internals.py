@@ -9,8 +9,8 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
@@ -44,6 +44,18 @@ def install_scoped_defaults() -> None:
     for name in MLFLOW_DEFAULTS:
         if variable := getattr(mlflow.environment_variables, name, None):  # older versions lack some
             variable.get = partial(get_value, name, variable.get)
+
+
+@contextmanager
+def use_as_global_store(uri: str) -> Iterator[None]:
+    """Set MLflow's global tracking URI. `set_tracking_uri` would also change the environment, and cannot be undone."""
+    from mlflow.tracking._tracking_service import utils
+
+    previous_uri, utils._tracking_uri = utils._tracking_uri, uri
+    try:
+        yield
+    finally:
+        utils._tracking_uri = previous_uri
 
 
 def create_database(artifact_root: str, uri: str) -> None:
