@@ -1,15 +1,18 @@
 """Tests that a study's MLflow runs are complete and stay up to date."""
 
 import html
+import re
 import sqlite3
 import subprocess
 from contextlib import closing
 from pathlib import Path
 
+import mlflow
 import pytest
 from alembic import command
 from mlflow.store.db.utils import _get_alembic_config
 from sklearn.naive_bayes import GaussianNB
+from sklearn.tree import DecisionTreeClassifier
 
 import sealtune
 from sealtune.candidates.candidate import load_candidate
@@ -98,9 +101,98 @@ def test_baselines_are_logged_and_a_loss_to_trees_is_reported(databases):
     logged = {run.info.run_name: run.data.metrics["val_f1"] for run in find_runs("s", "baseline")}
     assert logged == {f"baseline: {name}": baselines[name]["val_f1"] for name in ("linear", "trees")}
     assert baselines["trees"]["difference"] == pytest.approx(study.val_f1 - baselines["trees"]["val_f1"])
-    for page in (repr(study), html.unescape(download_artifact("s", "report.html").read_text())):
+    report = html.unescape(download_artifact("s", "report.html").read_text())
+    for page, advice in ((repr(study), "`fit='trees'`"), (report, "<code>--fit trees</code>")):
         assert "It loses to the baseline of boosted trees" in page
-        assert "`fit='trees'`" in page
+        assert advice in page
+    assert "`" not in report
+
+
+def list_model_names():
+    """Return the names of the logged models, after checking that exactly those have files."""
+    client = create_client()
+    models = client.search_logged_models([client.get_experiment_by_name("churn").experiment_id])
+    stored_ids = {path.parents[1].name for path in Path("mlruns").rglob("MLmodel")}
+    assert stored_ids == {model.model_id for model in models}
+    return sorted(model.name.rpartition("-")[2] for model in models)
+
+
+@pytest.mark.system
+def test_only_current_tested_and_registered_selections_keep_their_weights(study):
+    rows = make_customer_frame(50, seed=1)
+    study.select(threshold=0.1)
+    study.select(threshold=0.2)
+    assert list_model_names() == ["0_2"]
+    uri, expected = study.promote().uri, study.predict(rows)
+
+    study.select(threshold=0.3)
+    client = create_client()
+    (model,) = client.search_logged_models([get_parent_run("churn").info.experiment_id], "name LIKE '%0_3'")
+    client.create_registered_model("manual")
+    client.create_model_version("manual", model.artifact_location)
+
+    study.select(threshold=0.1)  # its model was deleted above
+    study.test()
+    study.select(threshold=0.4)
+    study.select(threshold=0.5)
+    assert list_model_names() == ["0_1", "0_2", "0_3", "0_5"]
+    assert sealtune.predict(uri, rows).equals(expected)
+    assert len(mlflow.pyfunc.load_model(model.artifact_location).predict(rows)) == len(rows)
+
+
+@pytest.mark.system
+def test_claimed_selection_keeps_its_weights(study, monkeypatch):
+    def interrupt(*arguments, **keywords):
+        raise KeyboardInterrupt
+
+    study.select(threshold=0.1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr("sealtune.guard.evaluation.score_rows", interrupt)
+        study.test()
+    assert study.select(threshold=0.2)["test_state"] == "claimed"
+    assert list_model_names() == ["0_1", "0_2"]
+
+
+@pytest.mark.system
+def test_parent_runs_rank_studies_like_compare(study):
+    other = sealtune.tune("churn.csv", name="other", drop=["calls"], **ONE_TRIAL)
+    for rule, direction in (
+        ({"false_alarm_cost": 1, "miss_cost": 9}, "lower"),
+        ({"min_recall": 0.9}, "higher"),
+        ({}, "higher"),
+    ):
+        for each in (study, other):
+            each.select(**rule)
+        comparison = sealtune.compare(study, other)
+        for entry in comparison["studies"]:
+            data = get_parent_run(entry["study"]).data
+            assert data.metrics["val_measure"] == pytest.approx(entry["score"])
+            assert data.tags["measure"] == f"{comparison['measure']}; {direction} is better"
+            assert data.tags["rule"] in entry["operating_point"]
+
+
+def test_one_threshold_is_printed_alike_on_every_page(study):
+    study.select(threshold=0.146412)
+    version = create_client().get_model_version("churn", str(study.promote().version))
+    (run,) = find_runs("churn", "selection")
+    overview = create_client().get_experiment_by_name("churn").tags["mlflow.note.content"]
+    pages = [repr(study), run.info.run_name, run.data.tags["mlflow.note.content"], version.description, overview]
+    for page in (*pages, re.search(r'class="chosen"><td>0\.\d+', study.report().read_text())[0]):
+        assert set(re.findall(r"0\.146\d*", page)) == {"0.146412"}
+
+
+def test_report_is_linked_only_once_it_exists(databases):
+    overviews = []
+
+    def fit(params, train, validation):
+        if experiment := create_client().get_experiment_by_name("s"):
+            overviews.append(experiment.tags.get("mlflow.note.content", ""))
+        return DecisionTreeClassifier(max_depth=3).fit(train.matrix, train.labels)
+
+    sealtune.tune(make_customer_frame(), name="s", target="churned", fit=fit, workers=0, baselines=False)
+    assert "[Leaderboard]" in overviews[-1]
+    assert "Its report" not in overviews[-1]
+    assert "Its report" in create_client().get_experiment_by_name("s").tags["mlflow.note.content"]
 
 
 def test_split_without_trials_is_listed_published_and_deleted(study):

@@ -146,6 +146,20 @@ def test_ensemble_is_the_starred_champion_with_a_signature(study):
     assert mlflow.models.get_model_info(version.source).signature.inputs.input_names() == study.summary()["features"]
 
 
+def test_promotion_under_another_rule_updates_the_description(study):
+    threshold = study.select(min_recall=0.9)["threshold"]
+    study.promote()
+    client = create_client()
+    client.update_model_version("churn", "1", client.get_model_version("churn", "1").description + "\n\nApproved: Ann")
+    study.select(threshold=threshold)
+    assert study.promote().version == 1
+    version = client.get_model_version("churn", "1")
+    assert version.tags["rule"] == f"the fixed threshold {threshold}"
+    assert f"Threshold: {threshold}\n\nRule: {version.tags['rule']}" in version.description
+    assert version.description.endswith("Approved: Ann")
+    assert "at least" not in version.description + client.get_run(version.run_id).data.tags["mlflow.note.content"]
+
+
 def test_logged_model_lists_its_versions(study):
     study.promote()
     study.promote("other")

@@ -9,9 +9,12 @@ import pandas as pd
 import pytest
 import threadpoolctl
 from sklearn.metrics import f1_score
+from sklearn.tree import DecisionTreeClassifier
 
 import sealtune
-from support import QUICK, make_customer_frame, run_cli
+from sealtune.review.search_diagnostics import EnsembleComparison
+from sealtune_objectives.scoring.uncertainty import Difference
+from support import QUICK, find_runs, make_customer_frame, run_cli
 
 
 def test_report_is_self_contained_and_includes_the_test_result(study):
@@ -138,8 +141,49 @@ def test_selection_after_the_test_is_reported_as_untested(study):
     assert not study.summary()["changed_since_test"]
     assert study.select(threshold=0.9)["changed_since_test"]
     assert "the model chosen now is untested" in repr(study)
-    assert "default configuration" not in repr(study)
     assert "before `select`" in run_cli("status").stdout
+
+
+@pytest.mark.system
+def test_every_page_gives_the_causes_of_failed_trials_as_text(databases):
+    def fit(params, train, validation):
+        if params["depth"] in (2, 3, 4):
+            raise RuntimeError("<b>`folds=3`</b> [a](b)\nat https://ann:s3cret@host/")
+        if params["depth"] > 5:
+            raise ValueError(f"depth {params['depth']} " + "x" * 9000)
+        return DecisionTreeClassifier(max_depth=3).fit(train.matrix, train.labels)
+
+    depths = [1, 8, 2, 3, 4, 6, 5, 7]
+    settings = {"space": {"depth": (1, 9)}, "enqueue": [{"depth": depth} for depth in depths], "trials": len(depths)}
+    study = sealtune.tune(
+        make_customer_frame(), name="s", target="churned", fit=fit, folds=1, workers=0, baselines=False, **settings
+    )
+    cause = "RuntimeError: <b>`folds=3`</b> [a](b) at https://***@host/"
+    assert study.summary()["failures"][0] == {"cause": cause, "trials": [2, 3, 4]}
+    sentence = f"Trial 2 and 2 more failed: {cause}"
+    assert sentence in repr(study)
+    assert "1 more trial failed for other causes" in repr(study)
+    assert len(repr(study)) < 2000
+    assert sentence in run_cli("status", "s").stdout
+    assert html.escape(sentence) in study.report().read_text()
+    for run in (find_runs("s")[2], *find_runs("s", "study")):
+        assert r"RuntimeError: &lt;b&gt;\`folds=3\`&lt;/b&gt; \[a\](b) at" in run.data.tags["mlflow.note.content"]
+        assert "s3cret" not in str(run.data.tags)
+
+
+def test_summary_has_no_line_that_calls_for_no_decision(study):
+    summary = study.summary()
+    assert abs(summary["ensemble"]["difference"]) <= summary["ensemble"]["margin"]
+    assert [line.split()[0] for line in repr(study).splitlines()] == ["Study", "Best:", "Validation", "Test:"]
+
+
+@pytest.mark.parametrize(
+    ("gain", "is_selected", "expected"),
+    [(0.1, False, True), (0.01, False, False), (-0.1, False, False), (0.1, True, False), (-0.1, True, True)],
+)
+def test_ensemble_is_mentioned_only_if_the_other_model_is_better_beyond_noise(gain, is_selected, expected):
+    command = None if is_selected else "sealtune select s --ensemble"
+    assert EnsembleComparison(None, None, Difference(gain, 0.05), command).needs_decision == expected
 
 
 def test_shell_completes_study_names(study):

@@ -14,7 +14,15 @@ from sklearn.linear_model import LogisticRegression
 import sealtune
 from sealtune.storage.workspace import Workspace, to_sqlite_uri
 from sealtune.tracking.store import Tracking
-from sealtune.tracking.trial_runs import RunningTrial, TrialRun, TrialRunWriter, to_mlflow_key
+from sealtune.tracking.trial_runs import (
+    NAME_TAG,
+    NOTE_TAG,
+    TRIAL_TAG,
+    RunningTrial,
+    TrialRun,
+    TrialRunWriter,
+    to_mlflow_key,
+)
 from sealtune_objectives.learner import EpochReport, Job
 from support import create_client, find_runs
 
@@ -70,6 +78,22 @@ def test_running_trial_is_finished_in_its_run_with_each_point_once(client, write
     assert (run.data.tags["own"], run.data.tags["optuna.state"]) == ("tag", state.name)
     assert run.data.metrics["epoch/gap"] == pytest.approx(last_loss - 0.125, nan_ok=True)
     assert [point.step for point in client.get_metric_history(run.info.run_id, "epoch/val_loss")] == [0, 1]
+
+
+def test_interrupted_run_is_named_so_until_it_resumes_and_keeps_an_edited_description(client, writer):
+    tags = {TRIAL_TAG: "1", NAME_TAG: "trial 1", NOTE_TAG: "a link"}
+    running = TrialRun.from_running_trial(RunningTrial(1, {"choice": "a"}, 1000), tags)
+    writer.write_runs({1: running})
+    run_id, experiment = writer.run_ids[1], client.get_experiment_by_name("s")
+    client.set_tag(run_id, NOTE_TAG, "my note")
+
+    resumed = TrialRunWriter(Tracking(Workspace()), experiment, [client.get_run(run_id)])
+    resumed.settle_runs()
+    assert client.get_run(run_id).info.run_name == "trial 1 (interrupted)"
+    resumed.write_runs({1: running})
+    assert client.get_run(run_id).info.run_name == "trial 1"
+    resumed.write_runs({1: TrialRun.from_trial(create_trial(), {}, tags)})
+    assert client.get_run(run_id).data.tags[NOTE_TAG] == "my note"
 
 
 @pytest.mark.parametrize("user_attrs", [{}, {"code_digest": "abc123"}])

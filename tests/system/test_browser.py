@@ -5,12 +5,23 @@ import json
 import os
 import re
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from sklearn.tree import DecisionTreeClassifier
 
 import sealtune
-from support import QUICK, find_free_port, find_runs, make_customer_frame, start_cli, wait_for_cli
+from support import (
+    QUICK,
+    find_free_port,
+    find_runs,
+    make_customer_frame,
+    run_cli,
+    run_mlflow_server,
+    start_cli,
+    wait_for_cli,
+)
 
 pytestmark = [pytest.mark.system, pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")]
 OFFLINE_FLAGS = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
@@ -56,12 +67,6 @@ def test_ui_url_opens_the_runs_table_and_all_links_resolve(study, page):
         for column in ("val_f1", "first_fold_f1", "dropout", "weight_decay", "norm"):
             expect(page.get_by_role("columnheader", name=column).first).to_be_in_viewport(ratio=0.9)
 
-        page.reload()
-        page.get_by_role("button", name=re.compile("Views|Leaderboard")).click()
-        page.get_by_role("menuitem", name="Leaderboard").or_(
-            page.get_by_role("menuitemcheckbox", name="Leaderboard")
-        ).click()
-        expect(page.get_by_role("columnheader", name="first_fold_f1").first).to_be_visible()
         page.get_by_role("link", name=re.compile("★")).click()
         for linked in ("churn.csv", f"trial-{trial_numbers[0]}", "test_f1", f"v{promotion.version}"):
             expect(page.get_by_text(linked).first).to_be_attached()
@@ -109,25 +114,110 @@ def test_ui_url_opens_the_runs_table_and_all_links_resolve(study, page):
         assert wait_for_cli(ui).returncode == 0
 
 
-def test_leaderboard_leads_to_a_champion_at_a_selected_threshold(study, page):
-    study.select(threshold=0.5)
+@pytest.fixture(params=["local", "remote"])
+def open_ui(request, databases, tmp_path, monkeypatch):
+    """Return a function that gives the URL which `sealtune ui` prints, with a local or a remote store."""
+    with ExitStack() as stack:
+        if request.param == "remote":
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", stack.enter_context(run_mlflow_server(tmp_path / "server")))
+
+        def get_url(name):
+            if request.param == "remote":
+                return run_cli("ui", name, "--json").json["url"]
+            ui = start_cli("ui", name, "--port", find_free_port(), "--json")
+            stack.callback(wait_for_cli, ui)
+            stack.callback(ui.terminate)
+            return json.loads(ui.stdout.readline())["url"]
+
+        yield get_url
+
+
+def expect_leaderboard(page):
+    for column in ("val_f1", "depth"):
+        expect(page.get_by_role("columnheader", name=column).first).to_be_visible()
+
+
+def expect_members(page, members):
+    for member in members:
+        name = "the boosted trees" if member["baseline"] else f"trial {member['trial']}"
+        paragraph = page.get_by_text(f"Member: {name}, with weight {member['weight']} and validation F1")
+        expect(paragraph).to_contain_text(f"{member['val_f1']:.3f}")
+        expect(paragraph.get_by_role("link", name=name)).to_be_visible()
+
+
+def test_review_loop_from_an_interrupted_search_to_a_final_ensemble(open_ui, page):
+    def fit(params, train, validation):
+        if params["depth"] == 9:
+            raise RuntimeError("<b>depth</b> 9 does *not* fit")
+        if params["depth"] == 2 and Path("interrupt").exists():
+            raise KeyboardInterrupt
+        return DecisionTreeClassifier(max_depth=params["depth"], random_state=0).fit(train.matrix, train.labels)
+
+    def tune():
+        settings = {"space": {"depth": (1, 9)}, "enqueue": [{"depth": depth} for depth in (4, 9, 3, 2, 5)], "trials": 5}
+        settings |= {"fit": fit, "baselines": True, "folds": 2, "workers": 0, "prune": False}
+        return sealtune.tune(make_customer_frame(), name="s", target="churned", **settings)
+
+    Path("interrupt").touch()
+    with pytest.raises(KeyboardInterrupt):
+        tune()
+    url = open_ui("s")
+    page.goto(url)
+    expect_leaderboard(page)
+    expect(page.get_by_role("link", name="trial 3 (interrupted)")).to_be_visible()
+    save_screenshot(page, "interrupted")
+    page.get_by_role("link", name="trial 1 (fail)").click()
+    expect(page.get_by_text("This trial failed: RuntimeError: <b>depth</b> 9 does *not* fit")).to_be_visible()
+    save_screenshot(page, "failed")
+    follow_link(page, "Leaderboard")
+    expect_leaderboard(page)
+
+    # MLflow stores the columns only on this click. Without it, the link in the description restores them.
+    page.reload()
+    follow_link(page, "Leaderboard")
+    expect_leaderboard(page)
+    page.get_by_role("button", name="Override saved view").click()
+    page.reload()
+    expect_leaderboard(page)
+    page.get_by_role("link", name="trial 2").click()
+    expect(page.get_by_role("link", name="Leaderboard")).to_be_visible()
+    page.go_back()
+    expect_leaderboard(page)
+
+    Path("interrupt").unlink()
+    study = tune()
+    members = study.select(ensemble=True, threshold=0.3125)["members"]
     test_f1 = study.test().f1
+    study.finalize()
     study.promote()
-    ui = start_cli("ui", "churn", "--port", find_free_port(), "--json")
-    try:
-        page.goto(json.loads(ui.stdout.readline())["url"])
-        names = page.get_by_role("link", name=re.compile(r"trial \d"))
-        expect(names).to_have_count(5)
-        expect(page.get_by_role("link", name=re.compile(r"★ trial \d at threshold 0\.5"))).to_be_in_viewport()
-        save_screenshot(page, "champion")
-        expect(page.get_by_text(f"at threshold 0.5 has test F1 {test_f1:.3f}")).to_be_visible()
-        for name in ("churn v1", "Its trial", "Its report"):
-            expect(page.get_by_role("link", name=name).first).to_be_in_viewport(ratio=0.9)
-        follow_link(page, "churn v1")
-        expect(page.get_by_text(f"Test: F1 {test_f1:.3f}")).to_be_visible()
-    finally:
-        ui.terminate()
-        assert wait_for_cli(ui).returncode == 0
+    page.reload()
+    expect_leaderboard(page)
+    expect(page.get_by_role("link", name=re.compile("interrupted"))).to_have_count(0)
+    expect(page.get_by_text(f"0.3125 has test F1 {test_f1:.3f} for the same recipe before the final")).to_be_visible()
+    save_screenshot(page, "champion")
+    for name in ("s v1", "Its members", "Leaderboard", "Its report"):
+        expect(page.get_by_role("link", name=name).first).to_be_in_viewport(ratio=0.9)
+    follow_link(page, "Its members")
+    expect_members(page, members)
+    save_screenshot(page, "ensemble")
+    follow_link(page, "the boosted trees")
+    follow_link(page, "Leaderboard")
+    follow_link(page, "The study's verdict")
+    expect(page.get_by_text("the best F1").or_(page.get_by_text("lower is better")).first).to_be_attached()
+    expect(page.get_by_text("val_measure").first).to_be_attached()
+    save_screenshot(page, "verdict")
+    follow_link(page, "Leaderboard")
+    follow_link(page, "s v1")
+    expect(page.get_by_text(f"Test: for the same recipe before the final fit, F1 {test_f1:.3f}")).to_be_visible()
+    expect_members(page, members)
+    save_screenshot(page, "final-version")
+
+    page.goto(study.report().as_uri())
+    assert "`" not in page.inner_text("body")
+    save_screenshot(page, "report")
+    page.get_by_role("link", name=f"trial {members[1]['trial']}").click()
+    expect(page.locator("tr:target")).to_contain_text("member")
+    save_screenshot(page, "members")
 
 
 def test_report_shows_each_command_with_its_recall_on_a_phone(study, page):

@@ -10,13 +10,17 @@ from sealtune.tracking.store import get_external_uri
 from sealtune.tracking.ui import build_runs_table_url, run_local_server, wait_until_ready
 from sealtune.tuning.progress import Reporter
 
+_VIEW_HINT = (
+    'MLflow drops the columns on Back and on reload, until you click "Override saved view" above the table once.'
+)
+
 
 def serve_ui(name: str | None, port: int | None, print_result: PrintResult) -> None:
     workspace = Workspace()
     external_uri = get_external_uri(workspace)
     if external_uri and external_uri.startswith("http"):
         url = build_runs_table_url(external_uri, *_publish_in_subprocess(workspace, name))
-        print_result({"url": url}, ["MLflow's UI is served by your tracking server:", url])
+        print_result({"url": url}, ["MLflow's UI is served by your tracking server:", url, _VIEW_HINT])
         return
     # A missing database must be created before the server starts. Otherwise, publish while the server starts.
     ids = None if external_uri or workspace.mlflow_database.exists() else _publish_in_subprocess(workspace, name)
@@ -24,7 +28,7 @@ def serve_ui(name: str | None, port: int | None, print_result: PrintResult) -> N
     with run_local_server(workspace, store_uri, port) as (address, server):
         url = build_runs_table_url(address, *(ids or _publish_in_subprocess(workspace, name)))
         wait_until_ready(address, server)
-        print_result({"url": url}, ["MLflow's UI is ready; Ctrl-C stops it.", url])
+        print_result({"url": url}, ["MLflow's UI is ready; Ctrl-C stops it.", url, _VIEW_HINT])
         with suppress(KeyboardInterrupt):
             server.wait()
 

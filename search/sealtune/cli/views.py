@@ -11,12 +11,13 @@ from rich.table import Table
 from rich.text import Text
 
 from sealtune.candidates.candidate import Costs, load_candidate, sort_trials
-from sealtune.cli.running import replace_keywords
 from sealtune.guard.status import get_test_status
 from sealtune.review.description import get_column_roles
+from sealtune.review.messages import VerbatimText, replace_keywords
 from sealtune.review.summary import LeaderboardEntry, Summary, describe_status, format_value
 from sealtune.storage.claims import Claim
 from sealtune.study import Study
+from sealtune.tracking.ui import FINAL_TEST_LABEL
 from sealtune.tuning.progress import escape_control_characters
 from sealtune_objectives.scoring.metrics import compute_class_f1
 from sealtune_objectives.scoring.predictions import Metrics
@@ -57,7 +58,10 @@ def build_study_view(study: Study, with_leaderboard: bool) -> View:
     if not sort_trials(study.store.trials.list_trials()):
         return _build_untrained_view(study)
     summary = Summary(study.store)
-    parts: list[Any] = summary.build_sentences()
+    parts: list[Any] = [  # only a `str` has its keywords replaced by flags
+        Text(escape_control_characters(sentence)) if isinstance(sentence, VerbatimText) else sentence
+        for sentence in summary.build_sentences()
+    ]
     if with_leaderboard:
         rows = [_build_leaderboard_row(entry, summary.param_names) for entry in summary.leaderboard]
         parts.insert(
@@ -69,7 +73,7 @@ def build_study_view(study: Study, with_leaderboard: bool) -> View:
         )
         if summary.test_status.history:
             parts.append("Tests of this table's rows:")
-            parts += [f"  {claim.describe()}" for claim in summary.test_status.history]
+            parts += [f"  {summary.describe_claim(claim)}" for claim in summary.test_status.history]
     parts.append(f"Next: sealtune ui {shlex.quote(study.name)} to review, then {summary.get_next_command()}")
     return summary.as_dict(), parts
 
@@ -79,7 +83,7 @@ def _build_leaderboard_row(entry: LeaderboardEntry, param_names: list[str]) -> l
     f1 = format_with_interval(values["val_f1"], values["val_f1_interval"])
     params = [format_value(entry.trial.params.get(name, "")) for name in param_names]
     remark = "tie" if entry.is_tied else ""
-    return [entry.trial.number, f1, *params, "winner" if entry.is_winner else remark]
+    return [entry.trial.number, f1, *params, "member" if entry.is_member else "winner" if entry.is_winner else remark]
 
 
 def _build_untrained_view(study: Study) -> View:
@@ -126,6 +130,7 @@ def _build_list_entry(study: Study) -> tuple[dict[str, Any], list[Any]]:
         "threshold": candidate and candidate.threshold,
         "rule": candidate and candidate.selection.rule.model_dump(exclude_none=True),
         "operating_point": candidate and candidate.describe_operating_point(),
+        "final": bool(candidate and candidate.is_final),
         "test_state": status.state,
         "history": [claim.as_dict() for claim in status.history],
     }
@@ -134,6 +139,8 @@ def _build_list_entry(study: Study) -> tuple[dict[str, Any], list[Any]]:
         test = _format_f1_with_positives(status.own.result)
         if candidate and not candidate.is_scored_by(status.own):
             test += ", before `select`"
+        elif candidate and candidate.is_final:
+            test += f", for {FINAL_TEST_LABEL}"
     if study.store.manifest.later_look:
         test += ", later look"
     validation = (
@@ -179,7 +186,9 @@ def build_test_view(study: Study, claim: Claim) -> View:
         ]
         parts.append(build_table([column, "rows", "positives", f"{result.f1_name} (95%)", "recall"], rows))
     parts += [f"{name}: {format_value(value)}" for name, value in result.metrics.items()]
-    parts += [*result.metric_errors, f"These rows are now spent. Next: sealtune promote {shlex.quote(study.name)}"]
+    quoted_name = shlex.quote(study.name)
+    parts += [*result.metric_errors, f"These rows are now spent. To train on them too: sealtune finalize {quoted_name}"]
+    parts.append(f"Next: sealtune promote {quoted_name}")
     values = {
         "refused": False,
         "classes": names,
@@ -192,9 +201,11 @@ def build_test_view(study: Study, claim: Claim) -> View:
 
 
 def build_promotion_view(promotion: "Promotion") -> View:
-    untested = "" if promotion.tested else " It is tagged untested."
+    remark = "" if promotion.tested else " It is tagged untested."
+    if promotion.final:
+        remark = f" Its test result is that of {FINAL_TEST_LABEL}."
     return promotion.model_dump(), [
-        f"Version {promotion.version} of {promotion.model!r} is the {promotion.alias}. {promotion.reason}{untested}",
+        f"Version {promotion.version} of {promotion.model!r} is the {promotion.alias}. {promotion.reason}{remark}",
         f"Next: sealtune predict {shlex.quote(promotion.uri)} NEW_ROWS.csv",
     ]
 

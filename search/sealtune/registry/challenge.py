@@ -24,6 +24,7 @@ from sealtune.tracking.models import DIGEST_TAG, download_model, read_model
 from sealtune.tracking.prediction_code import load_predictor
 from sealtune.tracking.runs import PARENT_RUN_TAG, TEST_TAG, StudyRuns
 from sealtune.tracking.store import Tracking
+from sealtune.tracking.ui import FINAL_TEST_LABEL
 from sealtune_objectives.inference.model import Model
 from sealtune_objectives.inference.network import Array, Weights
 from sealtune_objectives.inference.predictor import read_files
@@ -55,7 +56,7 @@ class ValidationArtifacts:
     is_in_ledger: bool
     """Whether this machine's ledger has the version's split."""
     fold_model: Model | None
-    """The last fold model of a refit, which would have an advantage over a challenger's fold models."""
+    """The last fold model of a refit or final fit, which has trained on rows that a challenger is validated on."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,6 @@ def log_validation_artifacts(runs: StudyRuns, candidate: Candidate) -> dict[str,
     rule = candidate.selection.rule
     return {
         PARENT_RUN_TAG: runs.parent_id,
-        "rule": rule.describe(),
         _RULE_TAG: rule.model_dump_json(exclude_none=True),
         _SPLIT_TAG: runs.study.manifest.split,
     }
@@ -171,24 +171,29 @@ def _compare_models(tracking: Tracking, study: StudyStore, challenger: Candidate
         reason = f"Its data is older, by {time_column!r}, than that of the champion, version {champion.version}."
         return PromotionDecision(False, reason)
     is_new = (positions < 0) | (artifacts.record.sides[positions] != Partition.DEVELOPMENT)
-    # The champion's test rows may be scored only after its test has spent them.
+    # The champion's test rows may be scored only after its test has spent them. A final fit has trained on them, but
+    # its fold model has not.
     is_scorable = positions < 0 if champion.tags.get(TEST_TAG) == "untested" else is_new
     champion_predictions = _predict_with_champion(
         study.load_model_input, challenger, model, artifacts, positions, is_scorable
     )
     shared_indices = np.flatnonzero(champion_predictions.predicted >= 0)
     challenger_predictions = challenger.predictions.take(shared_indices)
+    scored_model = f"those of version {champion.version}"
+    if artifacts.fold_model:
+        is_final = FINAL_TEST_LABEL in champion.tags.get(TEST_TAG, "")
+        scored_model += f", which stand in for its {'final fit' if is_final else 'refit'}"
     return decide_promotion(
         get_measure(rule, challenger.metrics.f1_name),
         challenger_predictions,
         champion_predictions.take(shared_indices),
         _describe_newer_data(study, development, artifacts, positions),
-        champion.version,
+        scored_model,
     )
 
 
 def decide_promotion(
-    measure: Measure, challenger: Predictions, champion: Predictions, newer_data: str, version: int
+    measure: Measure, challenger: Predictions, champion: Predictions, newer_data: str, scored_model: str
 ) -> PromotionDecision:
     """Promote the challenger if it is better by more than noise, or within noise and `newer_data` is not empty."""
     row_count = len(challenger.labels)
@@ -199,8 +204,8 @@ def decide_promotion(
     difference = measure.compute_difference(challenger, champion)
     decimals = measure.decimals
     scores = (
-        f"{measure.name} {measure.compute_score(challenger):,.{decimals}f} against "
-        f"{measure.compute_score(champion):,.{decimals}f} for version {version} "
+        f"{measure.name} {measure.compute_score(challenger):,.{decimals}f} for its fold models against "
+        f"{measure.compute_score(champion):,.{decimals}f} for {scored_model} "
         f"({difference.describe(decimals)}), on {rows}"
     )
     if difference.is_within_margin and newer_data:
@@ -263,14 +268,14 @@ def _describe_newer_data(
         )
         row_count = int(is_later.sum())
         clause = f"has {row_count:,} development rows that are later than the champion's"
-    else:
-        # Without times, only a table that has grown is known to be newer: a shifted window may have moved either way.
-        champion_count = int((record.sides == Partition.DEVELOPMENT).sum())
-        # Another ledger splits the table anew, which moves some of the champion's rows into the study's test set.
-        resealed_count = 0 if artifacts.is_in_ledger else study.manifest.rows["test"]
-        if champion_count - is_shared.sum() > _MATERIAL_FRACTION * champion_count + resealed_count:
-            return ""
-        train_indices = np.unique(np.concatenate([fold.train for fold in study.rows.folds]))
-        row_count = min(int((~is_shared[train_indices]).sum()), len(positions) - champion_count)
-        clause = f"was trained on {row_count:,} rows that were added to the champion's"
+        return clause if row_count >= _MIN_NEWER_ROWS else ""
+    # Without times, only a table that has grown is known to be newer: a shifted window may have moved either way.
+    champion_count = int((record.sides == Partition.DEVELOPMENT).sum())
+    # Another ledger splits the table anew, which moves some of the champion's rows into the study's test set.
+    resealed_count = 0 if artifacts.is_in_ledger else study.manifest.rows["test"]
+    if champion_count - is_shared.sum() > _MATERIAL_FRACTION * champion_count + resealed_count:
+        return ""
+    train_indices = np.unique(np.concatenate([fold.train for fold in study.rows.folds]))
+    row_count = min(int((~is_shared[train_indices]).sum()), len(positions) - champion_count)
+    clause = f"was trained on {row_count:,} rows that were added to the champion's"
     return clause if row_count >= max(_MATERIAL_FRACTION * len(positions), _MIN_NEWER_ROWS) else ""

@@ -17,19 +17,20 @@ from sealtune.registry.challenge import (
 )
 from sealtune.registry.registered_model import CHALLENGER, RegisteredModel
 from sealtune.review.publishing import (
-    attach_test_to_version,
     build_test_tags,
+    describe_members,
     describe_test,
     log_and_verify_candidate,
+    update_version,
 )
-from sealtune.review.summary import Summary, format_value
+from sealtune.review.summary import Summary, format_value, get_printed_threshold
 from sealtune.storage.claims import Claim
 from sealtune.storage.manifest import Manifest
 from sealtune.tracking.models import DIGEST_TAG, get_library_versions, tag_model_versions
 from sealtune.tracking.runs import CHAMPION, TEST_TAG, StudyRuns
 from sealtune.tracking.store import Tracking
 from sealtune.tracking.trial_runs import MAX_TAG_LENGTH
-from sealtune.tracking.ui import escape_markdown
+from sealtune.tracking.ui import FINAL_TEST_LABEL, escape_markdown
 
 
 class Promotion(BaseModel):
@@ -41,6 +42,7 @@ class Promotion(BaseModel):
         alias: The alias that the version has, "champion" or "challenger".
         tested: Whether the version has a test result.
         reason: The reason for the decision, as a sentence.
+        final: Whether the version is a final fit. Its test result is that of the same recipe before the final fit.
     """
 
     model: str
@@ -48,6 +50,7 @@ class Promotion(BaseModel):
     alias: str
     tested: bool
     reason: str
+    final: bool = False
 
     @property
     def uri(self) -> str:
@@ -83,6 +86,10 @@ def promote_candidate(runs: StudyRuns, summary: Summary, name: str, options: Pro
             decision = PromotionDecision(True, "It is the first champion.")
         elif options.replace:
             decision = PromotionDecision(True, f"It replaces version {champion}, as requested by `replace=True`.")
+        elif candidate.is_final and champion == registered.find_version_by_digest(
+            str(candidate.selection.tested_digest)
+        ):
+            decision = PromotionDecision(True, f"It is the final fit of the champion, version {champion}.")
         else:
             decision = compare_with_champion(tracking, runs.study, candidate, registered.get_version(champion))
         if champion != number:
@@ -95,7 +102,14 @@ def promote_candidate(runs: StudyRuns, summary: Summary, name: str, options: Pro
                 tracking.client.set_registered_model_alias(name, CHALLENGER, str(number))
         registered.update_overviews([number] if champion is None else [number, champion])
     alias = CHAMPION if decision.is_promoted or champion == number else CHALLENGER
-    promotion = Promotion(model=name, version=number, alias=alias, tested=claim is not None, reason=decision.reason)
+    promotion = Promotion(
+        model=name,
+        version=number,
+        alias=alias,
+        tested=claim is not None,
+        reason=decision.reason,
+        final=candidate.is_final,
+    )
     if not decision.is_promoted:
         hint = "" if unmet_requirement else " Set `replace=True` to make it the champion regardless."
         state = "remains the champion" if alias == CHAMPION else f"is registered as {CHALLENGER}"
@@ -144,9 +158,15 @@ def rollback_champion(tracking: Tracking, name: str) -> Promotion:
             check_lock_held()
             registered.set_champion_alias(remaining)
             registered.update_overviews([remaining[-1], history[-1]])
-            tested = restored.tags.get(TEST_TAG, "").startswith("tested")
-            reason = f"It replaces version {history[-1]}."
-            return Promotion(model=name, version=remaining[-1], alias=CHAMPION, tested=tested, reason=reason)
+            test = restored.tags.get(TEST_TAG, "")
+            return Promotion(
+                model=name,
+                version=remaining[-1],
+                alias=CHAMPION,
+                tested=test.startswith("tested"),
+                reason=f"It replaces version {history[-1]}.",
+                final=FINAL_TEST_LABEL in test,
+            )
     raise InputError(f"Model {name!r} has no earlier champion to roll back to.")
 
 
@@ -157,12 +177,14 @@ def _register_version(
     client = runs.tracking.client
     digest = candidate.model.digest
     number = registered.find_version_by_digest(digest)
+    card = _build_model_card(runs.study.name, runs.study.manifest, candidate)
+    # Lists of versions show the start of the description unrendered, so the links come last.
+    lines = {key: f"{key.capitalize()}: {escape_markdown(value)}" for key, value in card.items() if key != "val_f1"}
+    test_tags, test_line = build_test_tags(claim, candidate.is_final), describe_test(claim, candidate.is_final)
     if number is None:
-        card = _build_model_card(runs.study.name, runs.study.manifest, candidate)
-        # Lists of versions show the description unrendered, so it uses no Markdown.
-        lines = [f"{key.capitalize()}: {escape_markdown(value)}" for key, value in card.items() if key != "val_f1"]
-        description = "\n\n".join([describe_test(claim), *lines])[:MAX_TAG_LENGTH]
-        tags = build_test_tags(claim) | {key: value[:MAX_TAG_LENGTH] for key, value in card.items()}
+        paragraphs = [test_line, *lines.values(), *describe_members(runs, candidate)]
+        description = "\n\n".join(paragraphs)[:MAX_TAG_LENGTH]
+        tags = test_tags | {key: value[:MAX_TAG_LENGTH] for key, value in card.items()}
         tags |= {DIGEST_TAG: digest} | log_validation_artifacts(runs, candidate)
         source = f"models:/{model.model_id}"
         created = client.create_model_version(
@@ -172,11 +194,12 @@ def _register_version(
         number = registered.find_version_by_digest(digest) or int(created.version)
     else:
         version = registered.get_version(number)
-        if claim:
-            attach_test_to_version(runs.tracking, version, claim)
+        tags, paragraphs = (test_tags, [test_line]) if claim else ({}, [])
         if get_recorded_rule(version) != candidate.selection.rule:  # two rules can give the same threshold and digest
-            for key, value in log_validation_artifacts(runs, candidate).items():
-                client.set_model_version_tag(registered.name, str(number), key, value)
+            tags |= {key: card[key] for key in ("rule", "threshold")} | log_validation_artifacts(runs, candidate)
+            paragraphs += [lines["rule"], lines["threshold"]]
+        if tags:
+            update_version(runs.tracking, version, tags, paragraphs)
     tag_model_versions(runs.tracking, model)
     return number
 
@@ -184,7 +207,8 @@ def _register_version(
 def _build_model_card(study_name: str, manifest: Manifest, candidate: Candidate) -> dict[str, str]:
     """Return the model card. It omits test metrics, because a test may follow the promotion."""
     metrics = candidate.metrics
-    scope = " by the fold models, not this refit" if candidate.is_refit else ""
+    refit_name = "final fit" if candidate.is_final else "refit"
+    scope = f" by the fold models, not this {refit_name}" if candidate.is_refit else ""
     versions = {name: installed_version(name) for name in ("sealtune", "torch", "optuna")}
     versions |= get_library_versions(candidate.model)
     return {
@@ -195,8 +219,7 @@ def _build_model_card(study_name: str, manifest: Manifest, candidate: Candidate)
         f"folds, {manifest.rows['test']:,} test rows",
         "params": ", ".join(f"{name} {format_value(value)}" for name, value in candidate.params.items()),
         "threshold": str(
-            candidate.selection.rule.threshold
-            or candidate.rounded_threshold
+            get_printed_threshold(candidate)
             or f"offsets {[round(offset, 2) for offset in candidate.decision_rule.offsets]}"
         ),
         "rule": candidate.selection.rule.describe(),

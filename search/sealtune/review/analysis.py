@@ -9,6 +9,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sealtune.candidates.candidate import Candidate, compute_cut_thresholds, round_threshold
 from sealtune.errors import InputError, SealtuneError
+from sealtune.review.summary import get_printed_threshold
 from sealtune.storage.selection import Rule, format_select_command
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trials import TrialMetrics
@@ -60,12 +61,9 @@ def compute_operating_points(study_name: str, candidate: Candidate, ranking: Ran
         offsets_to_threshold(np.array(candidate.tuned_rule.offsets)), predictions.logits
     )
     best_f1_command = format_select_command(study_name, Rule(), candidate.selection.trial, candidate.selection.ensemble)
-    assert candidate.rounded_threshold is not None
-    thresholds = {
-        *(round_threshold(cut, predictions.logits) for cut in cuts),
-        candidate.rounded_threshold,
-        best_f1_threshold,
-    }
+    chosen_threshold = get_printed_threshold(candidate)
+    assert chosen_threshold is not None
+    thresholds = {*(round_threshold(cut, predictions.logits) for cut in cuts), chosen_threshold, best_f1_threshold}
     for threshold in sorted(thresholds, reverse=True):
         confusion = confusion_matrix(
             predictions.labels, predict_classes(predictions.logits, threshold_to_offsets(threshold)), 2
@@ -78,7 +76,7 @@ def compute_operating_points(study_name: str, candidate: Candidate, ranking: Ran
             command=best_f1_command
             if threshold == best_f1_threshold
             else format_select_command(study_name, Rule(threshold=threshold)),
-            is_chosen=threshold == candidate.rounded_threshold,
+            is_chosen=threshold == chosen_threshold,
             has_best_f1=threshold == best_f1_threshold,
         )
         points.append(point)
@@ -205,6 +203,11 @@ def compute_column_importances(study: StudyStore, candidate: Candidate) -> pd.Se
     Each row is scored by the fold model that did not train on it. Average precision needs no threshold and has much
     lower variance than F1.
     """
+    if study.manifest.settings.encoder:
+        raise InputError(
+            f"Study {study.name!r} has an `encoder`, so it has no column importances: each permuted column would run "
+            f"the encoder on the rows again."
+        )
     columns = list(study.manifest.features)
     if not columns:
         raise InputError(f"Column importances require tabular input, and study {study.name!r} has none.")

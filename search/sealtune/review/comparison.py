@@ -55,7 +55,7 @@ def get_measure(rule: Rule, f1_name: str = "F1") -> Measure:
         return _Cost(
             false_positive_cost,
             false_negative_cost,
-            f"cost per 1,000 rows (at {false_positive_cost:.3g} a false alarm, {false_negative_cost:.3g} a miss)",
+            f"cost per 1,000 rows (at {rule.threshold} a false alarm, {false_negative_cost:.12g} a miss)",
         )
     if rule.min_recall:
         return _ConstrainedMetric(rule, f"precision at recall {rule.min_recall:g}")

@@ -13,9 +13,11 @@ from sealtune.candidates.candidate import Candidate, sort_trials
 from sealtune.candidates.reproduction import check_reproduction, get_verified_model
 from sealtune.errors import RefusedError, SealtuneError, StudyBusyError
 from sealtune.guard.status import TestStatus, get_test_status
+from sealtune.review.comparison import get_measure
 from sealtune.review.description import build_study_files, build_study_params, get_search_space
+from sealtune.review.messages import format_message
 from sealtune.review.report import render_report
-from sealtune.review.summary import Summary, describe_split
+from sealtune.review.summary import Summary, describe_split, get_printed_threshold, list_members
 from sealtune.storage.claims import Claim
 from sealtune.storage.io import translate_storage_errors
 from sealtune.storage.study_store import StudyStore
@@ -23,23 +25,29 @@ from sealtune.storage.trials import TrialMetrics
 from sealtune.storage.workspace import Workspace
 from sealtune.tracking.models import (
     DIGEST_TAG,
+    delete_superseded_models,
     download_model,
     load_pyfunc,
     log_model,
     log_model_metrics,
     read_model,
 )
-from sealtune.tracking.runs import SOURCE_RUN_TAG, TEST_TAG, StudyRuns, open_tracking, update_overview
+from sealtune.tracking.runs import (
+    FINAL_TEST_SUFFIX,
+    PUBLISHED_TAG,
+    SOURCE_RUN_TAG,
+    TEST_TAG,
+    StudyRuns,
+    open_tracking,
+    update_overview,
+)
 from sealtune.tracking.store import Tracking, fetch_all_pages
 from sealtune.tracking.trial_runs import MAX_TAG_LENGTH, NAME_TAG, NOTE_TAG, to_mlflow_key
-from sealtune.tracking.ui import SHARED_METRIC, build_run_url, escape_markdown
+from sealtune.tracking.ui import FINAL_TEST_LABEL, SHARED_METRIC, escape_markdown
 from sealtune_objectives.inference.model import Model
 from sealtune_objectives.scoring.predictions import Metrics
 
 _SCORE_NAMES = {"f1", "precision", "recall", "roc_auc", "average_precision", "positives"}
-_TEST_PREFIX = "Test: "
-_PUBLISHED_TAG = "sealtune.published"
-"""Holds the digest of the published summary. It is written last, so it marks a complete publication."""
 
 
 def open_runs(tracking: Tracking, study: StudyStore) -> StudyRuns:
@@ -99,48 +107,59 @@ def publish_test(claim: Claim, workspace: Workspace, warn: Callable[[str], None]
                 refresh_studies([study], warn)
 
 
-def build_test_tags(claim: Claim | None) -> dict[str, str]:
-    """Return a model's test tags. `claim` is the test of the model's digest, or None if it is untested."""
+def build_test_tags(claim: Claim | None, is_final: bool) -> dict[str, str]:
+    """Return a model's test tags. `claim` is None if it is untested, and precedes the model if that `is_final`."""
     if claim is None or claim.result is None:
         return {TEST_TAG: "untested"}
     state = "tested, as a later look at used data" if claim.result.later_look else "tested"
-    return {TEST_TAG: state, "test_f1": repr(claim.result.f1), "test_summary": claim.result.headline()}
+    scope, suffix = (f", for {FINAL_TEST_LABEL}", FINAL_TEST_SUFFIX) if is_final else ("", "")
+    summary = claim.result.headline() + scope
+    return {TEST_TAG: state + scope, f"test_f1{suffix}": repr(claim.result.f1), "test_summary": summary}
 
 
-def describe_test(claim: Claim | None) -> str:
+def describe_test(claim: Claim | None, is_final: bool) -> str:
     """Return the first paragraph of a version's description."""
     if claim is None or claim.result is None:
-        return f"{_TEST_PREFIX}none. This model has not been scored on sealed rows."
+        return "Test: none. This model has not been scored on sealed rows."
     result = claim.result
+    scope = f"for {FINAL_TEST_LABEL}, " if is_final else ""
     later_look = ", a later look at used data" if result.later_look else ""
-    return (
-        f"{_TEST_PREFIX}{result.headline()}{later_look}; precision {result.precision:.3f}, recall {result.recall:.3f}"
-    )
+    return f"Test: {scope}{result.headline()}{later_look}; precision {result.precision:.3f}, recall {result.recall:.3f}"
 
 
-def attach_test_to_version(tracking: Tracking, version: Any, claim: Claim) -> None:
-    """Add the test result to the version's tags and description. Paragraphs that users wrote are kept."""
-    for key, value in build_test_tags(claim).items():
+def describe_members(runs: StudyRuns, candidate: Candidate) -> list[str]:
+    """Return a Markdown paragraph for each member of an ensemble, with a link to its run."""
+    members = list_members(runs.study, candidate) if candidate.selection.ensemble else []
+    return [
+        f"Member: {runs.link_run(source.describe(), member['baseline'] or member['trial'])}, with weight "
+        f"{source.weight:.4g} and validation {candidate.metrics.f1_name} {member['val_f1']:.3f}"
+        for source, member in zip(candidate.sources, members, strict=False)
+    ]
+
+
+def update_version(tracking: Tracking, version: Any, tags: dict[str, str], paragraphs: list[str]) -> None:
+    """Set `tags`, and replace the paragraphs that have the same `Label:`. Those that users wrote are kept."""
+    for key, value in tags.items():
         tracking.client.set_model_version_tag(version.name, version.version, key, value)
-    paragraphs = (version.description or "").split("\n\n")
-    description = "\n\n".join(
-        [describe_test(claim), *(text for text in paragraphs if not text.startswith(_TEST_PREFIX))]
-    )
+    by_label = {text.partition(": ")[0]: text for text in paragraphs}
+    existing = [by_label.pop(text.partition(": ")[0], text) for text in (version.description or "").split("\n\n")]
+    description = "\n\n".join([*by_label.values(), *existing])
     tracking.client.update_model_version(version.name, version.version, description[:MAX_TAG_LENGTH])
 
 
 def _format_name(candidate: Candidate) -> str:
-    threshold = candidate.selection.threshold
-    return candidate.name + ("" if threshold is None else f" at threshold {threshold:.3g}")
+    if candidate.selection.threshold is None:
+        return candidate.name
+    return f"{candidate.name} at threshold {get_printed_threshold(candidate)}"
 
 
 def _log_candidate_run(runs: StudyRuns, candidate: Candidate) -> str | None:
     """Return the id of the run that holds the candidate's model, or None if the user deleted that run.
 
-    An ensemble or a selected threshold gets a separate run, as its scores differ from the trial's.
+    An ensemble, a selected threshold or a final fit gets a separate run, as its scores differ from the trial's.
     """
     trial_run_id = runs.get_active_run_id(candidate.trial.number)
-    if candidate.selection.threshold is None and not candidate.selection.ensemble:
+    if candidate.selection.threshold is None and not candidate.selection.ensemble and not candidate.is_final:
         return trial_run_id
     # With `SHARED_METRIC`, this run can be charted and compared together with the trials.
     first_fold_f1 = TrialMetrics.from_trial(candidate.trial).first_fold_f1
@@ -150,12 +169,16 @@ def _log_candidate_run(runs: StudyRuns, candidate: Candidate) -> str | None:
     metrics = {SHARED_METRIC: first_fold_f1} | _get_validation_scores(candidate.metrics)
     if candidate.threshold is not None:
         metrics["threshold"] = candidate.threshold
-    tags = {NOTE_TAG: f"This is {candidate.describe_model()}, at {candidate.describe_operating_point()}."}
-    if trial_run_id:
-        url = build_run_url(runs.experiment_id, trial_run_id)
-        tags[NOTE_TAG] += f" [Trial {candidate.trial.number}]({url}) has training curves."
+    # The description omits the rule, because several rules can give this threshold and so this run.
+    threshold = "" if candidate.threshold is None else f", at threshold {get_printed_threshold(candidate)}"
+    paragraphs = [f"This is {candidate.describe_model()}{threshold}.", *describe_members(runs, candidate)]
+    if candidate.is_final:
+        paragraphs[0] += f" Its validation and test scores are those of {FINAL_TEST_LABEL}."
+    tags = {NAME_TAG: _format_name(candidate)}
+    if trial_run_id and not candidate.selection.ensemble:
+        paragraphs[0] += f" {runs.link_run(f'Trial {candidate.trial.number}', candidate.trial.number)} has its curves."
         tags[SOURCE_RUN_TAG] = trial_run_id
-    tags[NAME_TAG] = _format_name(candidate)
+    tags[NOTE_TAG] = "\n\n".join([runs.leaderboard_link, *paragraphs])
     return runs.log_auxiliary_run("selection", candidate.model.digest, candidate.params, metrics, tags)
 
 
@@ -184,14 +207,14 @@ def _refresh_study(study: StudyStore) -> None:
             runs.set_status("FINISHED" if study.trials.has_reached(study.manifest.settings.trials) else "KILLED")
         if sort_trials(trials):
             summary = Summary(study)
-            if runs.parent.data.tags.get(_PUBLISHED_TAG) != _compute_digest(summary):
+            if runs.parent.data.tags.get(PUBLISHED_TAG) != _compute_digest(summary):
                 _publish_summary(runs, summary)
             else:  # an alias may have been changed in MLflow's UI
                 update_overview(tracking, runs.parent_id)
 
 
 def _publish_split(runs: StudyRuns, status: TestStatus) -> None:
-    runs.annotate_parent(_build_note_tag(describe_split(runs.study, status)), _get_test_metrics(status.own))
+    runs.annotate_parent({NOTE_TAG: _format_note(describe_split(runs.study, status))}, _get_test_metrics(status.own))
     runs.set_status("FINISHED")
 
 
@@ -200,33 +223,35 @@ def _publish_summary(runs: StudyRuns, summary: Summary) -> None:
     candidate = summary.candidate
     claim = summary.test_status.own
     runs.log_missing_trials()
-    runs.mark_winner(_log_candidate_run(runs, candidate))
     for baseline in summary.baselines:
         threshold = {} if baseline.threshold is None else {"threshold": baseline.threshold}
         scores = _get_validation_scores(baseline.metrics) | threshold
         runs.log_auxiliary_run("baseline", baseline.name, {}, scores, {NAME_TAG: f"baseline: {baseline.name}"})
-    runs.annotate_parent(_build_note_tag(summary.build_sentences()), _get_parent_metrics(summary))
-    update_overview(runs.tracking, runs.parent_id)
+    runs.mark_winner(_log_candidate_run(runs, candidate))
+    _annotate_parent(runs, summary)
     runs.attach_to_parent(build_study_files(summary.study) | {"report.html": render_report(summary)})
     model = log_candidate(runs, candidate)
     if claim and claim.result and candidate.is_scored_by(claim):
-        _attach_test(runs, model, claim)
-        update_overview(runs.tracking, runs.parent_id)
-    runs.annotate_parent({_PUBLISHED_TAG: _compute_digest(summary)}, {})
+        _attach_test(runs, candidate, model, claim)
+    claimed_digests = {earlier.model_digest for earlier in summary.test_status.history}
+    delete_superseded_models(runs, {candidate.model.digest, *claimed_digests})
+    runs.annotate_parent({PUBLISHED_TAG: _compute_digest(summary)}, {})
+    update_overview(runs.tracking, runs.parent_id)
 
 
-def _attach_test(runs: StudyRuns, model: LoggedModel, claim: Claim) -> None:
-    client = runs.tracking.client
-    log_model_metrics(runs, model, _get_test_metrics(claim))
-    client.set_logged_model_tags(model.model_id, build_test_tags(claim))
-    for version in fetch_all_pages(client.search_model_versions, f"tags.`{DIGEST_TAG}` = '{claim.model_digest}'"):
-        attach_test_to_version(runs.tracking, version, claim)
+def _attach_test(runs: StudyRuns, candidate: Candidate, model: LoggedModel, claim: Claim) -> None:
+    client, tags = runs.tracking.client, build_test_tags(claim, candidate.is_final)
+    suffix = FINAL_TEST_SUFFIX if candidate.is_final else ""
+    log_model_metrics(runs, model, {name + suffix: value for name, value in _get_test_metrics(claim).items()})
+    client.set_logged_model_tags(model.model_id, tags)
+    for version in fetch_all_pages(client.search_model_versions, f"tags.`{DIGEST_TAG}` = '{candidate.model.digest}'"):
+        update_version(runs.tracking, version, tags, [describe_test(claim, candidate.is_final)])
 
 
-def _build_note_tag(sentences: list[str]) -> dict[str, str]:
+def _format_note(sentences: list[str]) -> str:
     """Return the run's description with a timestamp, because a test in another workspace cannot update it."""
     dated = [*sentences, f"As of {datetime.now(UTC):%Y-%m-%d %H:%M} UTC."]
-    return {NOTE_TAG: "\n\n".join(map(escape_markdown, dated))}
+    return "\n\n".join(format_message(sentence, escape_markdown, "`{}`".format) for sentence in dated)
 
 
 def _get_scores(metrics: Metrics) -> dict[str, float]:
@@ -238,13 +263,21 @@ def _get_validation_scores(metrics: Metrics) -> dict[str, float]:
     return {f"val_{name}": value for name, value in _get_scores(metrics).items()}
 
 
-def _get_parent_metrics(summary: Summary) -> dict[str, float]:
-    """Return the test's metrics, and the validation F1 at the tuned threshold, by which `compare` ranks studies."""
-    tuned = summary.candidate.tuned_predictions.compute_metrics()
+def _annotate_parent(runs: StudyRuns, summary: Summary) -> None:
+    """Log the summary, the test's metrics, and the scores by which `compare` ranks studies."""
+    candidate, rule = summary.candidate, summary.candidate.selection.rule
+    tuned = candidate.tuned_predictions.compute_metrics()
     low, high = tuned.f1_interval
     # The key `val_f1` would sort the parent run among the trials.
-    validation = {"best_val_f1": tuned.f1, "best_val_f1_low": low, "best_val_f1_high": high}
-    return validation | _get_test_metrics(summary.test_status.own)
+    metrics = {"best_val_f1": tuned.f1, "best_val_f1_low": low, "best_val_f1_high": high}
+    measure = get_measure(rule, tuned.f1_name)
+    metrics["val_measure"] = measure.compute_score(candidate.predictions)
+    tags = {
+        NOTE_TAG: f"{runs.leaderboard_link}\n\n{_format_note(summary.build_sentences())}",
+        "rule": rule.describe(),
+        "measure": f"{measure.name}; {'higher' if measure.sign > 0 else 'lower'} is better",
+    }
+    runs.annotate_parent(tags, metrics | _get_test_metrics(summary.test_status.own))
 
 
 def _get_test_metrics(claim: Claim | None) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Renders the report, a self-contained HTML page without scripts."""
 
+import html
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,10 +25,12 @@ from sealtune.review.analysis import (
     get_comparable_scores,
 )
 from sealtune.review.description import get_column_roles
-from sealtune.review.summary import Summary, format_value
+from sealtune.review.messages import format_message
+from sealtune.review.summary import Summary, format_value, list_members
 from sealtune.storage.cache import load_or_compute
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trials import TrialMetrics
+from sealtune.tracking.ui import FINAL_TEST_LABEL
 from sealtune_objectives.inference.network import Array, softmax
 from sealtune_objectives.learner import Curves
 from sealtune_objectives.scoring.metrics import Ranking, compute_class_f1
@@ -38,7 +41,10 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters |= {"value": format_value, "score": "{:.3f}".format, "count": "{:,}".format}
 _TEMPLATES.filters["f1_by_class"] = lambda confusion: compute_class_f1(np.array(confusion))
-_TEMPLATES.globals |= {"BLUE": BLUE, "GREY": GREY, "ORANGE": ORANGE}
+_TEMPLATES.filters["to_html"] = partial(
+    format_message, format_text=html.escape, format_code=lambda code: f"<code>{html.escape(code)}</code>"
+)
+_TEMPLATES.globals |= {"BLUE": BLUE, "GREY": GREY, "ORANGE": ORANGE, "FINAL_TEST_LABEL": FINAL_TEST_LABEL}
 _MAX_COLUMNS_PERMUTED = 100  # the cost is quadratic in the column count
 
 
@@ -80,6 +86,7 @@ def render_report(summary: Summary, slice_by: str | None = None) -> str:
         summary=summary,
         candidate=candidate,
         manifest=manifest,
+        members=list_members(study, candidate) if candidate.selection.ensemble else [],
         call_chart_function=partial(_call_chart_function, study),
         score_name=score_name.replace("F1", candidate.metrics.f1_name),
         scored=scored,

@@ -38,7 +38,8 @@ class SearchTrend:
 
     may_improve: bool | None
     """None if there are too few trials to tell."""
-    sentence: str
+    sentence: str = ""
+    """The evidence, if `may_improve`."""
 
     @classmethod
     def from_trials(cls, study: StudyStore, trials: list[FrozenTrial]) -> "SearchTrend":
@@ -48,22 +49,18 @@ class SearchTrend:
                 coverage.add_trial(trial)
         grid = trials[-1].system_attrs.get("search_space")  # that of a `GridSampler`, whose points may lie in ranges
         if coverage.is_complete or (grid and is_grid_covered(grid, trials)):
-            return cls(False, "More trials cannot help: every combination of params in the space has been tried.")
+            return cls(False)
         earlier_count = len(trials) // 2
         later_count = len(trials) - earlier_count
         earlier, best = sort_trials(trials[:earlier_count]), sort_trials(trials)[0]
         if len(trials) < _MIN_TRIALS_FOR_TREND or not earlier:
-            return cls(None, "Too few trials have finished to tell whether more trials would help.")
-        halves = f"the last {later_count} trials", f"the best of the first {earlier_count}"
-        if best.number == earlier[0].number:
-            return cls(False, f"More trials are unlikely to help: {halves[0]} did not beat {halves[1]}.")
+            return cls(None)
         predictions = load_trial_predictions(study, best), load_trial_predictions(study, earlier[0])
         gain = compute_gain(*predictions, best_of=later_count)
-        verdict = "are unlikely" if gain.is_within_margin else "are likely"
-        return cls(
-            not gain.is_within_margin,
-            f"More trials {verdict} to help: {halves[0]} improved on {halves[1]} by {gain.describe()}.",
-        )
+        if gain.is_within_margin:
+            return cls(False)
+        comparison = f"the last {later_count} trials improved on the best of the first {earlier_count}"
+        return cls(True, f"More trials are likely to help: {comparison} by {gain.describe()}.")
 
 
 @dataclass(frozen=True)
@@ -88,6 +85,11 @@ class EnsembleComparison:
         command = None if is_selected else format_select_command(study.name, Rule(), ensemble=True)
         return cls(ensemble, predictions.compute_metrics(), gain, command)
 
+    @property
+    def needs_decision(self) -> bool:
+        """Whether the model that is not selected, the ensemble or its best trial, is better by more than noise."""
+        return not self.gain.is_within_margin and (self.gain.value > 0) == (self.command is not None)
+
     def describe(self) -> str:
         low, high = self.metrics.f1_interval
         trial = self.ensemble.trial
@@ -96,8 +98,7 @@ class EnsembleComparison:
             f"{self.ensemble.describe_sources()}, against {trial.value:.3f} for trial {trial.number} alone: "
             f"{self.gain.describe()}."
         )
-        is_recommended = self.command and (self.gain.value >= 0 or self.gain.is_within_margin)
-        return f"{sentence} To use the ensemble, run `{self.command}`." if is_recommended else sentence
+        return f"{sentence} To use the ensemble, run `{self.command}`." if self.command else sentence
 
     def as_dict(self) -> dict[str, Any]:
         return {

@@ -9,9 +9,10 @@ from typing import Any
 
 from optuna.trial import FrozenTrial
 
-from sealtune.candidates.candidate import SPLIT_TEST_HINT, Costs, load_candidate, sort_trials
-from sealtune.candidates.sources import load_refit_record
+from sealtune.candidates.candidate import SPLIT_TEST_HINT, Candidate, Costs, load_candidate, sort_trials
+from sealtune.candidates.sources import load_refit_record, load_validation_outputs
 from sealtune.guard.status import TestStatus, get_test_status
+from sealtune.review.messages import VerbatimText
 from sealtune.review.search_diagnostics import (
     EnsembleComparison,
     SearchTrend,
@@ -19,15 +20,18 @@ from sealtune.review.search_diagnostics import (
     compute_gain,
     load_trial_predictions,
 )
-from sealtune.storage.claims import RETEST_HINT
+from sealtune.storage.claims import RETEST_HINT, Claim
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trials import TrialMetrics, is_default_trial, is_feasible
+from sealtune.tracking.trial_runs import describe_failure
+from sealtune.tracking.ui import FINAL_TEST_LABEL
 from sealtune_objectives.scoring.formatting import format_number
 from sealtune_objectives.scoring.metrics import compute_trivial_f1
 from sealtune_objectives.scoring.predictions import Metrics
 from sealtune_objectives.scoring.uncertainty import Difference, compute_f1_interval
 
 LEADERBOARD_LENGTH = 10
+_MAX_LISTED_CAUSES = 3
 _STATE_NAMES = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
 
 
@@ -37,6 +41,8 @@ class LeaderboardEntry:
     is_winner: bool
     is_tied: bool
     """Whether its paired difference from the winner is within noise."""
+    is_member: bool
+    """Whether it is in the selected ensemble."""
 
     def as_dict(self) -> dict[str, Any]:
         metrics = TrialMetrics.from_trial(self.trial)
@@ -60,15 +66,17 @@ class Summary:
         self._tuned = candidate.tuned_predictions
         self._trial_predictions = load_trial_predictions(study, candidate.trial)
         listed_trials = sort_trials(self.trials)[:LEADERBOARD_LENGTH]
-        if candidate.trial not in listed_trials:
-            listed_trials.append(candidate.trial)
+        listed_trials += [
+            source.trial for source in candidate.sources if source.trial and source.trial not in listed_trials
+        ]
+        members = candidate.trial_numbers if candidate.selection.ensemble else []
         self.leaderboard = [
-            LeaderboardEntry(trial, trial.number == candidate.trial.number, self._is_tied(trial))
+            LeaderboardEntry(
+                trial, trial.number == candidate.trial.number, self._is_tied(trial), trial.number in members
+            )
             for trial in listed_trials
         ]
         self.param_names = list({name: None for entry in self.leaderboard for name in entry.trial.params})
-        has_default = any(map(is_default_trial, sort_trials(self.trials[:1])))
-        self.gain_over_default = self._compute_gain_over(self.trials[0]) if has_default else None
         self.baselines = compare_with_baselines(candidate, study.load_baselines(), len(self.trials))
         self.floor_f1 = compute_trivial_f1(self._tuned.labels, self._tuned.n_classes)
 
@@ -79,6 +87,15 @@ class Summary:
     @cached_property
     def search_trend(self) -> SearchTrend:
         return SearchTrend.from_trials(self.study, self.trials)
+
+    @cached_property
+    def failures(self) -> dict[str, list[int]]:
+        """The numbers of the failed trials by cause, the most frequent cause first."""
+        numbers: dict[str, list[int]] = {}
+        for trial in self.trials:
+            if cause := describe_failure(trial):
+                numbers.setdefault(cause, []).append(trial.number)
+        return dict(sorted(numbers.items(), key=lambda item: -len(item[1])))
 
     @property
     def beats_floor(self) -> bool:
@@ -99,13 +116,15 @@ class Summary:
         return Costs.from_confusion(metrics.confusion, *costs) if costs else None
 
     def build_sentences(self) -> list[str]:
+        """Return the results, and only such advice as calls for a decision. `as_dict` has every comparison."""
         candidate = self.candidate
         states = Counter(trial.state.name for trial in self.trials)
         counts = ", ".join(f"{states[status]} {word}" for status, word in _STATE_NAMES.items() if states[status])
         operating_point = "" if candidate.threshold is None else f" at {candidate.describe_operating_point()}"
         sentences = [
             f"Study {self.study.name!r}: {len(self.trials)} {_pluralize_trial(len(self.trials))} ({counts}).",
-            self._describe_selection(),
+            *self._describe_failures(),
+            VerbatimText(self._describe_selection()),
             f"Validation {candidate.metrics.headline()}, optimistic because it was chosen on these rows. Precision "
             f"{candidate.metrics.precision:.3f}, recall {candidate.metrics.recall:.3f}{operating_point}.",
         ]
@@ -116,25 +135,14 @@ class Summary:
             sentences.append(f"Cost on the {candidate.metrics.rows:,} validation rows: {costs.describe()}.")
         if not self.beats_floor:
             sentences.append(self.format_floor_warning())
-        if not candidate.selection.ensemble:
-            sentences += self._describe_trial_comparisons()
-        elif candidate.selection.threshold is not None:
-            sentences.append("The following comparisons use the threshold of each model's best F1.")
         sentences += self._describe_baselines()
-        if self.ensemble and (candidate.selection.ensemble or not self.test_status.own):
-            sentences.append(self.ensemble.describe())
-        if candidate.trial.params and not self.test_status.own:  # a tested study takes no more trials
-            sentences.append(self.search_trend.sentence)
-        if not self.study.trials.has_reached(self.manifest.settings.trials) and not self.test_status.own:
-            sentences.append(
-                f"It has not reached its {self.manifest.settings.trials} trials; the same `tune` resumes it."
-            )
-        sentences.append(describe_status(self.test_status, self.manifest.rows["test"], self.manifest.later_look))
-        if self.changed_since_test:
-            sentences.append("That test was of another trial or threshold: the model chosen now is untested.")
-        elif (claim := self.test_status.own) and claim.result and (costs := self._compute_costs(claim.result)):
-            sentences.append(f"Cost on the {claim.result.rows:,} test rows: {costs.describe()}.")
-        return sentences
+        if not self.test_status.own:  # a tested study takes no more trials, and another model would be untested
+            sentences += self._list_advice()
+        return [*sentences, *self._describe_test()]
+
+    def describe_claim(self, claim: Claim) -> str:
+        is_before_final_fit = self.candidate.is_final and self.candidate.is_scored_by(claim)
+        return claim.describe() + (f" That is the result of {FINAL_TEST_LABEL}." if is_before_final_fit else "")
 
     def get_next_command(self) -> str:
         command = "test" if self.test_status.is_available else "promote"
@@ -144,7 +152,8 @@ class Summary:
         candidate = self.candidate
         metrics = self.candidate.metrics
         earlier = self.test_status.spent_by
-        gain = self.gain_over_default
+        has_default = any(map(is_default_trial, sort_trials(self.trials[:1])))
+        gain = self._compute_gain_over(self.trials[0]) if has_default else None
         costs = self._compute_costs(metrics)
         return {
             "study": self.study.name,
@@ -155,7 +164,9 @@ class Summary:
             "params": candidate.trial.params,
             "model": candidate.describe_model(),
             "refit": candidate.is_refit,
-            "members": self._list_members(),
+            "final": candidate.is_final,
+            "members": list_members(self.study, candidate),
+            "failures": [{"cause": cause, "trials": numbers} for cause, numbers in self.failures.items()],
             "ensemble": self.ensemble.as_dict() if self.ensemble else None,
             "more_trials_may_help": self.search_trend.may_improve,
             "threshold": candidate.threshold,
@@ -183,20 +194,32 @@ class Summary:
             "warnings": self.manifest.warnings,
         }
 
-    def _list_members(self) -> list[dict[str, Any]]:
-        baseline_scores = {baseline.name: baseline.metrics.f1 for baseline in self.baselines}
-        members = []
-        for source in self.candidate.sources:
-            refit = load_refit_record(self.study, source) if self.candidate.is_refit else None
-            member = {
-                "trial": source.trial.number if source.trial else None,
-                "baseline": None if source.trial else source.key,
-                "weight": source.weight,
-                "val_f1": source.trial.value if source.trial else baseline_scores.get(source.key),
-                "refit": refit.model_dump(exclude={"reference_indices"}) if refit else None,
-            }
-            members.append(member)
-        return members
+    def _describe_failures(self) -> Iterator[str]:
+        causes = list(self.failures.items())
+        for cause, (first, *others) in causes[:_MAX_LISTED_CAUSES]:
+            yield VerbatimText(f"Trial {first}{f' and {len(others)} more' if others else ''} failed: {cause}")
+        if count := sum(len(numbers) for _, numbers in causes[_MAX_LISTED_CAUSES:]):
+            yield f"{count} more {_pluralize_trial(count)} failed for other causes, which their runs in MLflow give."
+
+    def _list_advice(self) -> Iterator[str]:
+        if self.ensemble and self.ensemble.needs_decision:
+            yield self.ensemble.describe()
+        if self.search_trend.may_improve:
+            yield self.search_trend.sentence
+        if not self.study.trials.has_reached(self.manifest.settings.trials):
+            yield f"It has not reached its {self.manifest.settings.trials} trials; the same `tune` resumes it."
+
+    def _describe_test(self) -> Iterator[str]:
+        claim = self.test_status.own
+        if claim is None:
+            yield describe_status(self.test_status, self.manifest.rows["test"], self.manifest.later_look)
+            return
+        yield f"Test: {self.describe_claim(claim)}"
+        if self.changed_since_test:
+            yield "That test was of another trial or threshold: the model chosen now is untested."
+        elif claim.result and (costs := self._compute_costs(claim.result)):
+            scope = f", for {FINAL_TEST_LABEL}" if self.candidate.is_final else ""
+            yield f"Cost on the {claim.result.rows:,} test rows{scope}: {costs.describe()}."
 
     def _describe_selection(self) -> str:
         candidate = self.candidate
@@ -216,34 +239,27 @@ class Summary:
             yield f"The ranking excludes {count} complete {_pluralize_trial(count)} with a violated constraint."
 
     def _describe_refit(self) -> str:
-        scope = "The validation scores and the threshold come from its fold models; only the test scores the refit."
+        is_final = self.candidate.is_final
+        tested = "no held-out rows are left to score the final fit" if is_final else "only the test scores the refit"
+        scope = f"The validation scores and the threshold come from its fold models; {tested}."
         refits = [refit for source in self.candidate.sources if (refit := load_refit_record(self.study, source))]
         if len(refits) < len(self.candidate.sources):
             return f"The refit has not been trained yet; the same `tune` trains it. {scope}"
-        total = self.manifest.rows["development"]
-        training = f"all {total:,} development rows"
+        total = self.manifest.rows["development"] + (self.manifest.rows["test"] if is_final else 0)
+        training = f"all {total:,} development{' and test' if is_final else ''} rows"
         if holdout_count := total - min(refit.training_row_count for refit in refits):
             training += f", except for {holdout_count:,} that a member with early stopping needs as a holdout"
         if len(refits) == 1 and (epoch_count := refits[0].epoch_count):
             training += f", for {epoch_count} {'epoch' if epoch_count == 1 else 'epochs'}"
         return f"The model is {self.candidate.describe_model()} on {training}. {scope}"
 
-    def _describe_trial_comparisons(self) -> Iterator[str]:
-        if self.candidate.selection.threshold is not None:  # trials are compared at their own thresholds
-            if self.baselines:
-                yield f"At the threshold of its best F1 it scores {self.candidate.trial.value:.3f}."
-            return
-        if self.gain_over_default and self.candidate.trial.number:
-            yield f"Against the default configuration (trial 0): {self.gain_over_default.describe()}."
-        elif self.gain_over_default and self.candidate.selection.trial is None and len(self.trials) > 1:
-            yield "Tuning did not beat the default configuration."
-        if ties := [str(entry.trial.number) for entry in self.leaderboard if entry.is_tied]:
-            yield f"Within noise of it on the leaderboard: {_pluralize_trial(len(ties))} {', '.join(ties)}."
-
     def _describe_baselines(self) -> Iterator[str]:
+        if self.baselines and self.candidate.selection.threshold is not None:
+            yield f"At the threshold of its best F1 it scores {self._tuned.compute_metrics().f1:.3f}."
         for baseline in self.baselines:
             yield baseline.describe()
-            if baseline.name == "trees" and baseline.difference.value < 0 and self.manifest.settings.fit != "trees":
+            is_better = baseline.difference.value < -baseline.difference.margin
+            if baseline.name == "trees" and is_better and self.manifest.settings.fit != "trees":
                 yield "To tune trees instead, run `tune` with `fit='trees'` under a new `name`."
 
     def _compute_gain_over(self, trial: FrozenTrial) -> Difference:
@@ -252,6 +268,30 @@ class Summary:
 
     def _is_tied(self, trial: FrozenTrial) -> bool:
         return trial.number != self.candidate.trial.number and self._compute_gain_over(trial).is_within_margin
+
+
+def list_members(study: StudyStore, candidate: Candidate) -> list[dict[str, Any]]:
+    members = []
+    for source in candidate.sources:
+        refit = load_refit_record(study, source) if candidate.is_refit else None
+        if source.trial:
+            val_f1 = source.trial.value
+        else:
+            val_f1 = study.rows.build_predictions(*load_validation_outputs(study, [source])).compute_metrics().f1
+        member = {
+            "trial": source.trial.number if source.trial else None,
+            "baseline": None if source.trial else source.key,
+            "weight": source.weight,
+            "val_f1": val_f1,
+            "refit": refit.model_dump(exclude={"reference_indices"}) if refit else None,
+        }
+        members.append(member)
+    return members
+
+
+def get_printed_threshold(candidate: Candidate) -> float | None:
+    """Return the threshold as every page prints it: the user's own number, or the shortest equivalent one."""
+    return candidate.selection.rule.threshold or candidate.rounded_threshold
 
 
 def describe_status(status: TestStatus, test_rows: int, later_look: bool) -> str:

@@ -12,11 +12,13 @@ from typing import Any
 import mlflow.models
 import mlflow.pyfunc
 from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
+from mlflow.exceptions import MlflowException
 
 from sealtune.storage.upgrades import load_model_files
+from sealtune.tracking.internals import delete_artifacts
 from sealtune.tracking.pickled_models import upload_pickled_models
 from sealtune.tracking.prediction_code import ENTRY_FILE, translate_loading_errors
-from sealtune.tracking.runs import STUDY_TAG, StudyRuns
+from sealtune.tracking.runs import STUDY_TAG, TEST_TAG, StudyRuns
 from sealtune.tracking.signature import build_input_example, build_signature
 from sealtune.tracking.store import Tracking, fetch_all_pages
 from sealtune.tracking.trial_runs import format_params, to_milliseconds
@@ -57,6 +59,24 @@ def log_model(
     return logged
 
 
+def delete_superseded_models(runs: StudyRuns, kept_digests: set[str]) -> None:
+    """Delete the study's logged models that are neither tested, registered nor in `kept_digests`."""
+    tracking, client = runs.tracking, runs.tracking.client
+    study_filter = f"tags.`{STUDY_TAG}` = '{runs.study.manifest.id}'"
+    for model in fetch_all_pages(client.search_logged_models, [runs.experiment_id], study_filter):
+        is_kept = model.tags.get(DIGEST_TAG) in kept_digests or TEST_TAG in model.tags
+        if is_kept or find_registered_versions(tracking, model):
+            continue
+        try:  # the record is deleted first, so that a kill leaves no READY model with missing files
+            client.delete_logged_model(model.model_id)
+        except MlflowException as error:
+            if error.error_code != "PERMISSION_DENIED":  # a user who may edit an experiment may not delete from it
+                raise
+        else:
+            with tracking.translate_artifact_errors():
+                delete_artifacts(model.artifact_location, tracking.uri)
+
+
 def log_model_metrics(runs: StudyRuns, model: LoggedModel, metrics: dict[str, float]) -> None:
     """Log metrics that MLflow shows on both the model and its source run, unless that run is deleted."""
     client = runs.tracking.client
@@ -69,7 +89,7 @@ def log_model_metrics(runs: StudyRuns, model: LoggedModel, metrics: dict[str, fl
 
 def find_registered_versions(tracking: Tracking, model: LoggedModel) -> list[Any]:
     """Return the versions registered from `model` or its source run, by `promote` or manually."""
-    filters = [f"source_path = 'models:/{model.model_id}'"]
+    filters = [f"source_path LIKE '%{model.model_id}%'"]  # matches its URI and its artifact location
     if model.source_run_id:
         filters.append(f"run_id = '{model.source_run_id}'")
     versions = [

@@ -28,7 +28,13 @@ from sealtune.tracking.trial_runs import (
     to_milliseconds,
     to_mlflow_key,
 )
-from sealtune.tracking.ui import build_leaderboard_view, build_run_url, escape_markdown
+from sealtune.tracking.ui import (
+    FINAL_TEST_LABEL,
+    build_leaderboard_url,
+    build_leaderboard_view,
+    build_run_url,
+    escape_markdown,
+)
 from sealtune_objectives.learner import TrackedRun
 
 STUDY_TAG, KIND_TAG, TEST_TAG = "sealtune.study_id", "sealtune.kind", "sealtune.test"
@@ -39,6 +45,10 @@ PARENT_RUN_TAG = "sealtune.evidence_run"
 """On a model version, the id of its study's parent run."""
 DELETED_TAG = "sealtune.deleted"
 """On a parent run, marks that its study was deleted."""
+PUBLISHED_TAG = "sealtune.published"
+"""On a parent run, the digest of the published summary. It is written after the report and the model."""
+FINAL_TEST_SUFFIX = "_before_final_fit"
+"""Ends the keys of a final fit's test scores."""
 _WINNER_TAG, _KEY_TAG = "sealtune.winner", "sealtune.key"
 _WINNER_PREFIX = "★ "
 
@@ -53,6 +63,7 @@ class StudyRuns:
         check_not_deleted(experiment)
         self.experiment_id = str(experiment.experiment_id)
         self._study_tags = {STUDY_TAG: study.manifest.id, "sealtune.data_digest": study.manifest.data_digest}
+        self.leaderboard_link = _link_leaderboard(self.experiment_id, study.manifest.id)
         # Runs that the user deleted stay deleted.
         self._deleted_run_ids = {run.info.run_id for run in runs if run.info.lifecycle_stage != "active"}
         self._trial_writer = TrialRunWriter(tracking, experiment, runs)
@@ -88,6 +99,13 @@ class StudyRuns:
         """Return the run id of trial `number`, or None if the user deleted the run."""
         run_id = self._trial_writer.run_ids[number]
         return None if run_id in self._deleted_run_ids else run_id
+
+    def link_run(self, text: str, key: int | str) -> str:
+        """Return `text` as a Markdown link to a trial's run or an auxiliary run, if that is active."""
+        auxiliary = self._auxiliary_runs.get(str(key))
+        run_id = self.get_active_run_id(key) if isinstance(key, int) else auxiliary and auxiliary.info.run_id
+        is_active = run_id and run_id not in self._deleted_run_ids
+        return f"[{text}]({build_run_url(self.experiment_id, str(run_id))})" if is_active else text
 
     def find_trial_run(self, number: int) -> TrackedRun | None:
         run_id = self.get_active_run_id(number)
@@ -161,11 +179,17 @@ class StudyRuns:
         return self._build_child_tags("trial") | {TRIAL_TAG: str(number)}
 
     def _build_child_tags(self, kind: str) -> dict[str, str]:
-        return self._study_tags | {KIND_TAG: kind, "mlflow.parentRunId": self.parent_id}
+        return self._study_tags | {
+            KIND_TAG: kind,
+            "mlflow.parentRunId": self.parent_id,
+            NOTE_TAG: self.leaderboard_link,
+        }
 
     def _create_parent(self) -> Any:
         manifest = self.study.manifest
         tags = self._study_tags | {KIND_TAG: "study"}
+        if not manifest.guard_only:
+            tags[NOTE_TAG] = f"{self.leaderboard_link}\n\nThe summary appears here when the search ends with a model."
         if manifest.git_commit:
             tags["mlflow.source.git.commit"] = manifest.git_commit
         return self._client.create_run(self.experiment_id, to_milliseconds(manifest.created), tags, self.study.name)
@@ -251,24 +275,33 @@ def _describe_study(client: Any, parent: Run) -> str:
     parts = [_describe_champion(client, experiment_id, version) for version in champions[:1]]
     parts = parts or ["No model of this study has the champion alias at present"]
     parts += map(_link_version, champions[1:5])
+    parts.append(_link_leaderboard(experiment_id, parent.data.tags[STUDY_TAG]))
     parts.append(f"[The study's verdict]({build_run_url(experiment_id, parent_id)})")
-    parts.append(f"[Its report]({build_run_url(experiment_id, parent_id, '/artifacts/report.html')})")
+    if PUBLISHED_TAG in parent.data.tags:
+        parts.append(f"[Its report]({build_run_url(experiment_id, parent_id, '/artifacts/report.html')})")
     return " · ".join(parts)
 
 
 def _describe_champion(client: Any, experiment_id: str, version: Any) -> str:
     tags, test = version.tags, "is untested"
-    if "test_f1" in tags:
+    if f1 := tags.get("test_f1") or tags.get(f"test_f1{FINAL_TEST_SUFFIX}"):
         f1_name = "macro F1" if tags["test_summary"].startswith("macro") else "F1"
-        later_look = ", a later look" if tags[TEST_TAG] != "tested" else ""
-        test = f"has test {f1_name} {float(tags['test_f1']):.3f}{later_look}"
-    threshold = "" if tags["threshold"].startswith("offsets") else f" at threshold {float(tags['threshold']):.3g}"
+        scope = "" if "test_f1" in tags else f" for {FINAL_TEST_LABEL}"
+        later_look = ", a later look" if "later look" in tags[TEST_TAG] else ""
+        test = f"has test {f1_name} {float(f1):.3f}{scope}{later_look}"
+    threshold = "" if tags["threshold"].startswith("offsets") else f" at threshold {tags['threshold']}"
     text = f"The champion{threshold} {test}: {_link_version(version)}"
     with suppress(MlflowException):  # the run may have been deleted permanently
         if version.run_id:
-            trial_run_id = client.get_run(version.run_id).data.tags.get(SOURCE_RUN_TAG, version.run_id)
-            text += f" · [Its trial]({build_run_url(experiment_id, trial_run_id)})"
+            data = client.get_run(version.run_id).data
+            if data.tags.get(KIND_TAG) == "selection" and "members" in data.params:
+                return f"{text} · [Its members]({build_run_url(experiment_id, version.run_id)})"
+            text += f" · [Its trial]({build_run_url(experiment_id, data.tags.get(SOURCE_RUN_TAG, version.run_id))})"
     return text
+
+
+def _link_leaderboard(experiment_id: str, study_id: str) -> str:
+    return f"[Leaderboard]({build_leaderboard_url(experiment_id, study_id)})"
 
 
 def _link_version(version: Any) -> str:

@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sealtune.storage.library_scope import enter_library_scope
 from sealtune.storage.trials import TrialMetrics, is_default_trial
 from sealtune.tracking.store import Tracking, redact_secrets
-from sealtune.tracking.ui import SHARED_METRIC
+from sealtune.tracking.ui import SHARED_METRIC, escape_markdown
 from sealtune_objectives.learner import Curves, EpochReport, TrackedRun
 from sealtune_objectives.scoring.out_of_fold import split_curves
 
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 MAX_TAG_LENGTH, MAX_PARAM_LENGTH = 5000, 6000
 NAME_TAG, NOTE_TAG, TRIAL_TAG = "mlflow.runName", "mlflow.note.content", "sealtune.trial"
-_STATE_TAG = "optuna.state"
+_STATE_TAG, _FAILURE_TAG = "optuna.state", "sealtune.failure"
+_MAX_CAUSE_LENGTH = 400
 _MAX_NAME_LENGTH = 200  # MLflow allows 250 characters, which must include a prefix such as `epoch/fold_1/`
 _VALID_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*")
 _HASH_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
@@ -101,7 +102,10 @@ class TrialRun:
         points += (curve_points | (running.points if running else {})).values()
         # A pruned trial is FINISHED, because MLflow displays KILLED as a failure.
         status = "FAILED" if trial.state == TrialState.FAIL else "FINISHED"
-        return cls(status, start_time, end_time, tags | _build_trial_tags(trial), format_params(trial.params), points)
+        tags = tags | _build_trial_tags(trial)
+        if cause := describe_failure(trial):
+            tags[NOTE_TAG] = f"This trial failed: {escape_markdown(cause)}\n\n{tags.get(NOTE_TAG, '')}"
+        return cls(status, start_time, end_time, tags, format_params(trial.params), points)
 
 
 def send_run(client: Any, experiment_id: str, run: TrialRun, existing_run_id: str | None) -> str:
@@ -160,12 +164,14 @@ class TrialRunWriter:
             run_id, run = self._shared_runs.popitem()
             self._client.set_terminated(run_id, run.status, run.end_time)
         while self._running_numbers:
-            self._client.update_run(self.run_ids[self._running_numbers.pop()], "KILLED")
+            number = self._running_numbers.pop()
+            # MLflow shows KILLED with the icon of FAILED, so the name distinguishes them.
+            self._client.update_run(self.run_ids[number], "KILLED", f"trial {number} (interrupted)")
 
     def _reopen_run(self, number: int, interrupted: "Run", run: TrialRun) -> None:
         run_id, data = interrupted.info.run_id, interrupted.data
         if all(data.params.get(key, value) == value for key, value in run.params.items()):
-            self._client.update_run(run_id, "RUNNING")
+            self._client.update_run(run_id, "RUNNING", run.tags.get(NAME_TAG))
             points = [point for key in data.metrics for point in self._client.get_metric_history(run_id, key)]
             self._logged_runs[number] = replace(run, tags=data.tags, params=data.params, points=points)
         else:  # the interrupted trial was lost and its number reused, but MLflow cannot change a run's params
@@ -289,6 +295,12 @@ class Publisher(Generic[RunsT]):
                 runs.set_status(final_status)
 
 
+def describe_failure(trial: FrozenTrial) -> str:
+    """Return the cause of a failed trial as one short line without secrets, or an empty string."""
+    cause = " ".join(redact_secrets(trial.user_attrs.get("failure") or "").split())
+    return cause if len(cause) <= _MAX_CAUSE_LENGTH else f"{cause[:_MAX_CAUSE_LENGTH]}…"
+
+
 def _build_trial_tags(trial: FrozenTrial) -> dict[str, str]:
     name = f"trial {trial.number}" + (" (default)" if is_default_trial(trial) else "")
     if trial.state in (TrialState.PRUNED, TrialState.FAIL):
@@ -297,7 +309,7 @@ def _build_trial_tags(trial: FrozenTrial) -> dict[str, str]:
     if trial.state == TrialState.PRUNED:
         tags["sealtune.pruned"] = "true"
     if failure := trial.user_attrs.get("failure"):
-        tags["sealtune.failure"] = redact_secrets(failure)[:MAX_TAG_LENGTH]
+        tags[_FAILURE_TAG] = redact_secrets(failure)[:MAX_TAG_LENGTH]
     if code_digest := trial.user_attrs.get("code_digest"):
         tags["sealtune.code_digest"] = code_digest
     return tags
@@ -307,6 +319,8 @@ def _subtract_logged_content(run: TrialRun, logged: TrialRun) -> TrialRun:
     logged_steps = {(point.key, point.step) for point in logged.points}
     points = [point for point in run.points if (point.key, point.step) not in logged_steps]
     tags = dict(run.tags.items() - logged.tags.items())
+    if NOTE_TAG in logged.tags and _FAILURE_TAG not in tags:  # the user may have edited the description
+        tags.pop(NOTE_TAG, None)
     params = {key: value for key, value in run.params.items() if key not in logged.params}
     return replace(run, tags=tags, params=params, points=points)
 

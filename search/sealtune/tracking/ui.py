@@ -24,6 +24,8 @@ SHARED_METRIC = "first_fold_f1"
 
 MLflow plots a missing metric as the best value, and plotting only completed trials would hide poor configurations.
 """
+FINAL_TEST_LABEL = "the same recipe before the final fit"
+"""Names the tested model wherever its result appears beside a final fit."""
 
 _NAME_COLUMN, _CREATED_COLUMN, _MODELS_COLUMN = "attributes.`Run Name`", "runDateAndNestInfo", "attributes.`Models`"
 _WORKFLOW_QUERY = "workflowType=machine_learning"
@@ -129,8 +131,13 @@ def build_runs_table_url(server: str, experiment_id: str | None, study_id: str |
     base_url = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl().rstrip("/")
     if experiment_id is None:
         return f"{base_url}/#/experiments?{_WORKFLOW_QUERY}"
+    return f"{base_url}/{build_leaderboard_url(experiment_id, study_id)}"
+
+
+def build_leaderboard_url(experiment_id: str, study_id: str | None) -> str:
+    """Return a relative URL. It has no filter or sort order, because MLflow would then ignore the saved view."""
     view = f"&viewStateShareKey={study_id}" if study_id else ""
-    return f"{base_url}/#/experiments/{experiment_id}/runs?{_WORKFLOW_QUERY}{view}"
+    return f"#/experiments/{experiment_id}/runs?{_WORKFLOW_QUERY}{view}"
 
 
 def build_run_url(experiment_id: str, run_id: str, page: str = "") -> str:
