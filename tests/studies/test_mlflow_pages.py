@@ -182,16 +182,14 @@ def test_one_threshold_is_printed_alike_on_every_page(study):
 
 
 def test_report_is_linked_only_once_it_exists(databases):
-    overviews = []
-
     def fit(params, train, validation):
         if experiment := create_client().get_experiment_by_name("s"):
-            overviews.append(experiment.tags.get("mlflow.note.content", ""))
+            Path("overview.txt").write_text(experiment.tags.get("mlflow.note.content", ""))
         return DecisionTreeClassifier(max_depth=3).fit(train.matrix, train.labels)
 
     sealtune.tune(make_customer_frame(), name="s", target="churned", fit=fit, workers=0, baselines=False)
-    assert "[Leaderboard]" in overviews[-1]
-    assert "Its report" not in overviews[-1]
+    assert "[Leaderboard]" in Path("overview.txt").read_text()
+    assert "Its report" not in Path("overview.txt").read_text()
     assert "Its report" in create_client().get_experiment_by_name("s").tags["mlflow.note.content"]
 
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import sealtune
 from sealtune.cli.app import app
 from sealtune_objectives.inference.predictor import Predictor
-from support import QUICK, REPOSITORY, create_client, make_customer_frame, run_cli, start_cli, wait_for_cli
+from support import QUICK, REPOSITORY, create_client, find_runs, make_customer_frame, run_cli, start_cli, wait_for_cli
 
 UNDERTRAINED = {"max_epochs": 1, "trials": 1}
 ONE_TRIAL = QUICK | {"trials": 1}
@@ -229,6 +229,62 @@ def test_rolling_window_moves_the_champion_only_forward(databases, time_column):
     with pytest.raises(sealtune.PromotionDeclinedError, match="is older, by 'day'" if time_column else "within noise"):
         older.promote("model")
     assert get_aliases("model") == {"champion": 2, "challenger": 1}
+
+
+@pytest.mark.system
+def test_test_result_beside_a_final_fit_is_labelled_everywhere(study):
+    label, client = "the same recipe before the final fit", create_client()
+    test_f1 = study.test().f1
+    assert not study.promote().final
+    study.finalize()
+    promotion = study.promote(require_tested=True)
+    assert (promotion.version, promotion.alias, promotion.tested, promotion.final) == (2, "champion", True, True)
+    assert study.summary()["final"]
+    assert "on all 1,000 development and test rows" in repr(study)
+
+    tested, final = (client.get_model_version("churn", number) for number in "12")
+    run, model = client.get_run(final.run_id), client.get_logged_model(final.source.removeprefix("models:/"))
+    assert label not in tested.description + str(tested.tags)
+    assert final.run_id != tested.run_id
+    assert run.data.metrics["test_f1_before_final_fit"] == test_f1
+    assert "test_f1" not in run.data.metrics | final.tags | model.tags
+    texts = [repr(study), run_cli("status").stdout, run_cli("status", "churn").stdout, final.description]
+    texts += [final.tags["test_summary"], model.tags["test_summary"]]
+    texts += [
+        tags["mlflow.note.content"]
+        for tags in (client.get_experiment_by_name("churn").tags, find_runs("churn", "study")[0].data.tags)
+    ]
+    for text in texts:
+        lines = [line for line in text.splitlines() if f"{test_f1:.3f}" in line and "test" in line.lower()] or [text]
+        assert all(label in line for line in lines)
+    assert f"Test F1 of {label}<b>{test_f1:.3f}" in study.report().read_text()
+
+    assert not study.select()["final"]
+    assert study.promote(replace=True).version == 1
+    assert label in run_cli("rollback", "churn").stdout
+    assert not sealtune.rollback("churn").final
+
+
+@pytest.mark.system
+def test_tie_with_a_final_champion_needs_50_later_rows(databases):
+    rows = make_customer_frame(4000)[["usage", "calls", "churned"]].assign(day=np.arange(4000))
+
+    def tune_until(stop, **settings):
+        settings |= {"name": str(stop), "fit": fit_logistic, "time": "day", "folds": 2, "baselines": False}
+        return sealtune.tune(rows[:stop], target="churned", workers=0, **settings)
+
+    reasons = []
+    for stop in (3500, 3620, 3740, 3860):  # each period adds 3% of the table
+        study = tune_until(stop, fresh_test=stop > 3500)
+        study.test()
+        study.finalize()
+        reasons.append(study.promote("model", require_tested=True).reason)
+    assert "has 120 development rows that are later than the champion's" in reasons[-1]
+    assert "for those of version 3, which stand in for its final fit" in reasons[-1]
+    assert f"on {len(study.validation_predictions):,} rows" in reasons[-1]  # including the champion's test rows
+    study.select()
+    with pytest.raises(sealtune.PromotionDeclinedError, match="within noise"):
+        study.promote("model")
 
 
 @pytest.mark.system

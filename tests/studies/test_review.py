@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import threadpoolctl
+import torch
 from sklearn.metrics import f1_score
 from sklearn.tree import DecisionTreeClassifier
 
@@ -95,6 +96,16 @@ def test_predictions_and_importances_use_input_names_and_reveal_a_leak(databases
     assert run_cli("status", "s", "--features", "--json").json["columns"]["age"] == "dropped"
 
 
+@pytest.mark.system
+def test_study_with_an_encoder_has_a_report_but_no_importances(databases):
+    inputs = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
+    settings = {"max_epochs": 2, "trials": 1, "folds": 1, "workers": 0, "baselines": True}
+    study = sealtune.tune((inputs, (inputs[:, 0] > 0.5).astype(int)), encoder=torch.nn.Tanh(), **settings)
+    assert "baseline of boosted trees" in study.report().read_text()
+    with pytest.raises(sealtune.InputError, match="has an `encoder`"):
+        study.importances  # noqa: B018
+
+
 def test_unreachable_precision_error_states_the_maximum(databases):
     frame = make_customer_frame()
     frame.loc[frame.usage.nlargest(60).index[::2], "churned"] = "no"
@@ -153,12 +164,12 @@ def test_every_page_gives_the_causes_of_failed_trials_as_text(databases):
             raise ValueError(f"depth {params['depth']} " + "x" * 9000)
         return DecisionTreeClassifier(max_depth=3).fit(train.matrix, train.labels)
 
-    depths = [1, 8, 2, 3, 4, 6, 5, 7]
-    settings = {"space": {"depth": (1, 9)}, "enqueue": [{"depth": depth} for depth in depths], "trials": len(depths)}
+    depths = [8, 2, 3, 4, 6, 1, 7]
+    settings = {"space": {"depth": (1, 9)}, "enqueue": [{"depth": depth} for depth in depths], "trials": 8}
     study = sealtune.tune(
         make_customer_frame(), name="s", target="churned", fit=fit, folds=1, workers=0, baselines=False, **settings
     )
-    cause = "RuntimeError: <b>`folds=3`</b> [a](b) at https://***@host/"
+    cause = "RuntimeError: <b>`folds=3`</b> [a](b) at https://ann:***@host/"
     assert study.summary()["failures"][0] == {"cause": cause, "trials": [2, 3, 4]}
     sentence = f"Trial 2 and 2 more failed: {cause}"
     assert sentence in repr(study)

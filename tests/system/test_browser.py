@@ -154,7 +154,7 @@ def test_review_loop_from_an_interrupted_search_to_a_final_ensemble(open_ui, pag
         return DecisionTreeClassifier(max_depth=params["depth"], random_state=0).fit(train.matrix, train.labels)
 
     def tune():
-        settings = {"space": {"depth": (1, 9)}, "enqueue": [{"depth": depth} for depth in (4, 9, 3, 2, 5)], "trials": 5}
+        settings = {"space": {"depth": (1, 9)}, "enqueue": [{"depth": depth} for depth in (9, 3, 2, 4)], "trials": 5}
         settings |= {"fit": fit, "baselines": True, "folds": 2, "workers": 0, "prune": False}
         return sealtune.tune(make_customer_frame(), name="s", target="churned", **settings)
 

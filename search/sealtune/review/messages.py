@@ -4,15 +4,10 @@ import re
 import shlex
 from collections.abc import Callable
 
-from sealtune.settings import Settings
-
-_PYTHON_ONLY_SETTINGS = {"space", "enqueue", "collate_fn", "loader_workers", "standardise"}
+_PYTHON_ONLY_SETTINGS = {"space", "enqueue", "loader_workers", "standardise"}
 _OTHER_KEYWORDS = {"test_data", "validation_data", "config", "model", "replace", "require_tested", "min_f1"}
 _SELECT_KEYWORDS = {"trial", "ensemble", "threshold", "min_precision", "min_recall", "false_alarm_cost", "miss_cost"}
-_FLAGS = {
-    name: "--" + name.replace("_", "-")
-    for name in Settings.model_fields.keys() - _PYTHON_ONLY_SETTINGS | _OTHER_KEYWORDS | _SELECT_KEYWORDS
-} | {"slices": "--slice", "slice_by": "--slice", "metrics": "--metric", "callbacks": "--callback"}
+_RENAMED_FLAGS = {"slices": "--slice", "slice_by": "--slice", "metrics": "--metric", "callbacks": "--callback"}
 _KEYWORD = re.compile(r"""`(\w+)(?:=(True|False|[\d.]+|'[^'\\`]*'|"[^"\\`]*"))?`""")
 
 
@@ -33,16 +28,20 @@ def format_message(
 
 def replace_keywords(text: str) -> str:
     """Turn `group='id'` into `--group id`, `prune=False` into `--no-prune`, and so on."""
+    from sealtune.settings import Settings  # imports pydantic, which would slow down --help
+
+    flag_names = Settings.model_fields.keys() - _PYTHON_ONLY_SETTINGS | _OTHER_KEYWORDS | _SELECT_KEYWORDS
 
     def format_flag(match: re.Match[str]) -> str:
         name, value = match.groups()
-        if name not in _FLAGS:
+        if name not in _RENAMED_FLAGS and name not in flag_names:
             return match[0]
+        flag = _RENAMED_FLAGS.get(name, "--" + name.replace("_", "-"))
         if value in (None, "True"):
-            return _FLAGS[name]
+            return flag
         if value == "False":
-            return _FLAGS[name].replace("--", "--no-", 1)
+            return flag.replace("--", "--no-", 1)
         is_number = value[0] in "0123456789."
-        return f"{_FLAGS[name]} {value if is_number else shlex.quote(value[1:-1])}"
+        return f"{flag} {value if is_number else shlex.quote(value[1:-1])}"
 
     return _KEYWORD.sub(format_flag, text)
