@@ -176,6 +176,8 @@ def test_one_threshold_is_printed_alike_on_every_page(study):
     version = create_client().get_model_version("churn", str(study.promote().version))
     (run,) = find_runs("churn", "selection")
     overview = create_client().get_experiment_by_name("churn").tags["mlflow.note.content"]
+    trial_run = find_runs("churn")[study.summary()["trial"]]
+    assert re.search(rf"\[Its trial\]\([^)]*{trial_run.info.run_id}", overview)
     pages = [repr(study), run.info.run_name, run.data.tags["mlflow.note.content"], version.description, overview]
     for page in (*pages, re.search(r'class="chosen"><td>0\.\d+', study.report().read_text())[0]):
         assert set(re.findall(r"0\.146\d*", page)) == {"0.146412"}

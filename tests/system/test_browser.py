@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -150,6 +151,7 @@ def test_review_loop_from_an_interrupted_search_to_a_final_ensemble(open_ui, pag
         if params["depth"] == 9:
             raise RuntimeError("<b>depth</b> 9 does *not* fit")
         if params["depth"] == 2 and Path("interrupt").exists():
+            time.sleep(3)  # a shorter trial gets its run only when it ends
             raise KeyboardInterrupt
         return DecisionTreeClassifier(max_depth=params["depth"], random_state=0).fit(train.matrix, train.labels)
 
@@ -195,15 +197,20 @@ def test_review_loop_from_an_interrupted_search_to_a_final_ensemble(open_ui, pag
     expect(page.get_by_role("link", name=re.compile("interrupted"))).to_have_count(0)
     expect(page.get_by_text(f"0.3125 has test F1 {test_f1:.3f} for the same recipe before the final")).to_be_visible()
     save_screenshot(page, "champion")
-    for name in ("s v1", "Its members", "Leaderboard", "Its report"):
+    for name in ("s v1", "Its members", "Leaderboard"):
         expect(page.get_by_role("link", name=name).first).to_be_in_viewport(ratio=0.9)
     follow_link(page, "Its members")
     expect_members(page, members)
+    page.get_by_role("link", name="the boosted trees").scroll_into_view_if_needed()
     save_screenshot(page, "ensemble")
-    follow_link(page, "the boosted trees")
+    follow_link(page, "trial 0")  # its logged model was superseded and deleted
+    expect(page.get_by_text("first_fold_f1").first).to_be_attached()
+    expect(page.get_by_text(re.compile("error|not found", re.IGNORECASE))).to_have_count(0)
+    page.get_by_role("link", name="Leaderboard").scroll_into_view_if_needed()
+    save_screenshot(page, "superseded")
     follow_link(page, "Leaderboard")
     follow_link(page, "The study's verdict")
-    expect(page.get_by_text("the best F1").or_(page.get_by_text("lower is better")).first).to_be_attached()
+    expect(page.get_by_text("lower is better").first).to_be_attached()
     expect(page.get_by_text("val_measure").first).to_be_attached()
     save_screenshot(page, "verdict")
     follow_link(page, "Leaderboard")

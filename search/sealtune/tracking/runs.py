@@ -276,9 +276,9 @@ def _describe_study(client: Any, parent: Run) -> str:
     parts = parts or ["No model of this study has the champion alias at present"]
     parts += map(_link_version, champions[1:5])
     parts.append(_link_leaderboard(experiment_id, parent.data.tags[STUDY_TAG]))
-    parts.append(f"[The study's verdict]({build_run_url(experiment_id, parent_id)})")
     if PUBLISHED_TAG in parent.data.tags:
         parts.append(f"[Its report]({build_run_url(experiment_id, parent_id, '/artifacts/report.html')})")
+    parts.append(f"[The study's verdict]({build_run_url(experiment_id, parent_id)})")
     return " · ".join(parts)
 
 
