@@ -130,9 +130,30 @@ class BagOfEmbeddings(nn.Module):
             nn.Dropout(dropout), build_hidden_layer(16, dropout, norm), nn.Linear(_WIDTH, n_outputs)
         )
 
+    def encode_tokens(self, tokens: Tensor) -> Tensor:
+        return self.embedding(tokens)
+
     def forward(self, tokens: Tensor) -> Tensor:
         mask = (tokens > 0).unsqueeze(2).float()
-        return self.head((self.embedding(tokens) * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1))
+        return self.head((self.encode_tokens(tokens) * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1))
+
+
+class RecurrentNetwork(BagOfEmbeddings):
+    def __init__(self, input_shape: tuple[int, ...], n_outputs: int, dropout: float, norm: str) -> None:
+        super().__init__(input_shape, n_outputs, dropout, norm)
+        self.gru = nn.GRU(16, 16, batch_first=True)
+
+    def encode_tokens(self, tokens: Tensor) -> Tensor:
+        return self.gru(self.embedding(tokens))[0]
+
+
+class Transformer(BagOfEmbeddings):
+    def __init__(self, input_shape: tuple[int, ...], n_outputs: int, dropout: float, norm: str) -> None:
+        super().__init__(input_shape, n_outputs, dropout, norm)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+
+    def encode_tokens(self, tokens: Tensor) -> Tensor:
+        return self.layer(self.embedding(tokens), src_key_padding_mask=tokens == 0)
 
 
 @dataclass(frozen=True)
@@ -150,4 +171,6 @@ TASKS = {
     "splice": Task(load_splice, build_sequence_cnn, 1000),
     "coats": Task(partial(load_images, positive_class=_COAT), build_mlp),
     "reviews": Task(partial(load_texts, name="amazonReviewSnippets"), BagOfEmbeddings),
+    "tweets_gru": Task(partial(load_texts, name="tweets"), RecurrentNetwork),
+    "tweets_transformer": Task(partial(load_texts, name="tweets"), Transformer),
 }

@@ -1,7 +1,6 @@
-"""Compare an epoch of the examples' recipes with an epoch of a hand-written loop, on one core.
+"""Compare an epoch of the fine-tuning example with an epoch of a hand-written loop, on one core.
 
-The part `text` reads DATA/text/tweets_GroundTruth.txt. Both sides train and validate on the same numbers of rows, and
-their first epoch is not counted.
+Both sides train and validate on the same numbers of rows, and their first epoch is not counted.
 """
 
 import contextlib
@@ -22,17 +21,16 @@ from harness import print_heading, print_row, run_parts
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import image_backbone
-import text_encoder
 
 EPOCH_COUNT = 4
 
 
-def run_manual_loop(recipe: dict[str, Any], dataset: Any, eval_dataset: Any, **keywords: Any) -> None:
+def run_manual_loop(recipe: dict[str, Any], dataset: Any, eval_dataset: Any) -> None:
     order = torch.randperm(len(dataset)).tolist()
     train, validation = order[: int(0.64 * len(order))], order[int(0.64 * len(order)) : int(0.8 * len(order))]
     options = {"batch_size": recipe["batch_size"], "collate_fn": recipe.get("collate_fn")}
     train_loader = DataLoader(Subset(dataset, train), shuffle=True, **options)
-    module = recipe["network"](None, 2, 0.15, "none", **keywords)
+    module = recipe["network"](None, 2, 0.15, "none")
     optimizer = recipe["optimizer"](module, {"weight_decay": 0.01})
     scheduler = recipe["scheduler"](optimizer, EPOCH_COUNT * len(train_loader))
     loss = recipe.get("loss", torch.nn.CrossEntropyLoss())
@@ -70,13 +68,13 @@ def time_epochs(recipe: dict[str, Any], path: Path) -> dict[str, Any]:
     return recipe | {"scheduler": make_scheduler}
 
 
-def compare_epochs(name: str, recipe: dict[str, Any], dataset: Any, eval_dataset: Any = None, **keywords: Any) -> None:
+def compare_epochs(name: str, recipe: dict[str, Any], dataset: Any, eval_dataset: Any = None) -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as workspace, contextlib.chdir(workspace):
         os.environ["SEALTUNE_LEDGER"] = str(Path(workspace, "ledger"))
         paths = Path(workspace, "manual"), Path(workspace, "study")
-        run_manual_loop(time_epochs(recipe, paths[0]), dataset, eval_dataset or dataset, **keywords)
-        settings = time_epochs(recipe, paths[1]) | {"space": recipe["space"] | keywords, "max_epochs": EPOCH_COUNT}
+        run_manual_loop(time_epochs(recipe, paths[0]), dataset, eval_dataset or dataset)
+        settings = time_epochs(recipe, paths[1]) | {"max_epochs": EPOCH_COUNT}
         sealtune.tune(dataset, eval_dataset=eval_dataset, trials=1, folds=1, device="cpu", quiet=True, **settings)
         times = (map(float, path.read_text().split()) for path in paths)
         manual, study = (statistics.median(end - start for start, end in pairwise(each)) for each in times)
@@ -88,12 +86,6 @@ if __name__ == "__main__":
     parts = {
         "image": lambda _: compare_epochs(
             "ResNet-18", image_backbone.RECIPE, image_backbone.Digits(True), image_backbone.Digits(False)
-        ),
-        "text": lambda root: compare_epochs(
-            "MiniLM",
-            text_encoder.RECIPE,
-            text_encoder.read_items(root / "text" / "tweets_GroundTruth.txt")[:1500],
-            tuned_layers=1,
         ),
     }
     run_parts(__doc__, parts)

@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained text encoder on sentences of different lengths, to find the clearly negative ones.
+"""Tune a head on a frozen text encoder, to find the clearly negative sentences. The promoted model takes raw text.
 
     python text_encoder.py tweets_GroundTruth.txt
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
+from transformers import AutoModel, AutoTokenizer
 
 import sealtune
 
@@ -31,36 +31,21 @@ def collate(items: list[tuple[str, int]]) -> tuple[Tensor, Tensor]:
     return TOKENIZER(list(texts), padding=True, truncation=True, return_tensors="pt")["input_ids"], torch.tensor(labels)
 
 
-class Classifier(nn.Module):
-    """A pretrained encoder with a new head. Only the head and the last `tuned_layers` encoder layers are trained."""
+class SentenceEncoder(nn.Module):
+    """Averages the token states of a pretrained transformer."""
 
-    def __init__(self, input_shape: tuple, n_outputs: int, dropout: float, norm: str, tuned_layers: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.encoder = AutoModel.from_pretrained(PRETRAINED, add_pooling_layer=False).requires_grad_(False)
-        self.encoder.encoder.layer[-tuned_layers:].requires_grad_(True)
-        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(self.encoder.config.hidden_size, n_outputs))
+        self.transformer = AutoModel.from_pretrained(PRETRAINED, add_pooling_layer=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         mask = tokens != 0
-        states = self.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
-        return self.head((states * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True))
+        states = self.transformer(input_ids=tokens, attention_mask=mask).last_hidden_state
+        return (states * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
 
-
-RECIPE = {
-    "network": Classifier,
-    "collate_fn": collate,
-    "optimizer": lambda module, params: torch.optim.AdamW(
-        module.parameters(), 5e-4, weight_decay=params["weight_decay"]
-    ),
-    "scheduler": lambda optimizer, total_steps: get_linear_schedule_with_warmup(
-        optimizer, total_steps // 10, total_steps
-    ),
-    "space": {"norm": "layer", "weight_decay": (1e-3, 0.3), "tuned_layers": (1, 2)},
-    "batch_size": 32,
-}
 
 if __name__ == "__main__":
-    study = sealtune.tune(read_items(Path(sys.argv[1])), name="negative", trials=2, folds=1, max_epochs=2, **RECIPE)
+    study = sealtune.tune(read_items(Path(sys.argv[1])), name="negative", encoder=SentenceEncoder, collate_fn=collate)
     print(f"Test {study.test().headline()}")
     sentences = ["I hate this awful service.", "What a wonderful day! " * 30]
     print(sealtune.predict(study.promote().uri, sentences))

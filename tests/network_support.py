@@ -45,8 +45,8 @@ class Case:
     def run_preflight_check(self):
         return self.learner.run_preflight_check(run_in_process)
 
-    def train_fold(self):
-        trainer = self.learner.make_trainer_factory()(ExecutionPlan("cpu", slots=1), 0)
+    def train_fold(self, plan=None):
+        trainer = self.learner.make_trainer_factory()(plan or ExecutionPlan("cpu", slots=1), 0)
         *_, result = trainer.advance([Job(0, 0, self.params, seed=5)], 100)
         assert result.failure is None
         return result

@@ -76,7 +76,6 @@ def test_reference_lists_every_setting_and_command():
         "space",
         "enqueue",
         "standardise",
-        "collate_fn",
         "loader_workers",
     }
     Path("study.toml").write_text(extract_code_blocks(settings, "toml"))

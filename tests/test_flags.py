@@ -41,11 +41,11 @@ def test_every_flag_exists_on_a_command():
     # A message has reason to suggest False only for a setting that is True by default.
     negations = [
         f"`{name}=False`"
-        for name in running._FLAGS
+        for name in running.build_flag_names()
         if getattr(Settings.model_fields.get(name), "default", None) is True
     ]
     assert negations
-    assert {*running._FLAGS.values(), *map(running.replace_keywords, negations)} <= existing
+    assert {*running.build_flag_names().values(), *map(running.replace_keywords, negations)} <= existing
 
 
 def test_error_names_the_keyword_in_python_and_the_flag_in_the_cli(study):

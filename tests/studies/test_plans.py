@@ -34,8 +34,8 @@ class FakeGpuWorker(Worker):
     def close(self):
         pass
 
-    def list_devices(self):
-        return [*super().list_devices()[:1], GPU]
+    def list_devices(self, setting):
+        return [*super().list_devices("cpu"), GPU]
 
     def load(self, trainer_factory, plan, seed):
         self._trainer = trainer_factory(replace(plan, device="cpu"), seed)

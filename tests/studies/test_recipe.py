@@ -4,6 +4,7 @@ import copy
 import random
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import sealtune
 from network_support import Case, make_rows
 from sealtune_objectives.learner import Job
-from sealtune_objectives.planning import ExecutionPlan
+from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 from sealtune_objectives.problem import LearnerError
 from sealtune_objectives.training import checkpoints
 
@@ -80,9 +81,93 @@ def test_plateau_scheduler_is_stepped_with_the_validation_loss():
     assert losses[0] != losses[1] == pytest.approx(losses[3], abs=1e-6)
 
 
+def test_plateau_scheduler_in_max_mode_is_stepped_with_the_validation_f1(monkeypatch):
+    received = []
+    monkeypatch.setattr(lr_scheduler.ReduceLROnPlateau, "step", lambda _, metric: received.append(metric))
+    case = Case(build, scheduler=lambda optimizer, _: lr_scheduler.ReduceLROnPlateau(optimizer, "max"), max_epochs=3)
+    curves = case.train_fold().curves
+    assert received == pytest.approx(curves["val_f1"][:2])
+
+
+@pytest.mark.parametrize(("interval", "expected_steps"), [("epoch", 3), ("step", 15), (None, 15)])
+def test_scheduler_interval_sets_the_steps_and_their_total(interval, expected_steps):
+    def make_scheduler(optimizer, total_steps):
+        return lr_scheduler.LambdaLR(optimizer, lambda step: Path("step").write_text(f"{step} {total_steps}") > 0)
+
+    Case(build, scheduler=make_scheduler, scheduler_interval=interval, max_epochs=3).train_fold()
+    last_step, total_steps = map(int, Path("step").read_text().split())
+    assert total_steps == expected_steps
+    assert last_step in (total_steps - 1, total_steps)
+
+
+def make_decay(optimizer, total_steps):
+    return lr_scheduler.ExponentialLR(optimizer, 0.3)
+
+
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+def test_schedule_that_collapses_is_accepted_with_an_explicit_interval(interval):
+    case = Case(build, scheduler=make_decay, scheduler_interval=interval)
+    case.run_preflight_check()
+    assert np.isfinite(case.train_fold().logits).all()
+
+
+def test_optimizer_is_in_eval_mode_for_validation_and_in_train_mode_for_steps():
+    class ExchangingSGD(torch.optim.SGD):
+        """Like a schedule-free optimizer, it holds other weights in evaluation mode: here, zeros."""
+
+        def train(self):
+            for parameter, saved in zip(self.param_groups[0]["params"], vars(self).pop("saved", ()), strict=False):
+                parameter.data.copy_(saved)
+
+        def eval(self):
+            self.saved = [parameter.data.clone() for parameter in self.param_groups[0]["params"]]
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data.zero_()
+
+    result = Case(build, optimizer=lambda module, _: ExchangingSGD(module.parameters(), 0.1)).train_fold()
+    assert not result.logits.any()
+    assert result.curves["train_loss"][-1] < 0.9 * result.curves["train_loss"][0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_trainable_16_bit_weights_are_trained_in_float32(dtype):
+    actual = Case(lambda *arguments: build(*arguments).to(dtype), max_epochs=2).train_fold()
+    expected = Case(lambda *arguments: build(*arguments).to(dtype).float(), max_epochs=2).train_fold()
+    np.testing.assert_array_equal(actual.logits, expected.logits)
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, "float32"), ({"precision": "bfloat16"}, "bfloat16")])
+def test_precision_applies_to_the_forward_pass_and_never_to_the_loss(settings, expected):
+    def build_recording(*arguments):
+        network = build(*arguments)
+        network.register_forward_hook(lambda _, __, outputs: Path(f"forward {outputs.dtype}").touch())
+        return network
+
+    def compute_loss(outputs, labels):
+        assert outputs.dtype == torch.float32
+        assert not torch.is_autocast_enabled("cpu")
+        return nn.functional.binary_cross_entropy(outputs.sigmoid()[:, 0], labels.float())
+
+    case = Case(build_recording, loss=compute_loss, max_epochs=1, **settings)
+    gpu = DeviceInfo("cuda:0", has_bfloat16=True, can_compile=False, memory_bytes=1 << 34)
+    case.train_fold(ExecutionPlan("cpu", slots=1, bfloat16=case.learner.plan_execution(gpu, 1, 1).bfloat16))
+    assert Path("forward torch.bfloat16").exists() == (expected == "bfloat16")
+
+
+def test_searched_batch_size_trains_like_the_setting():
+    searched = Case(build, space={"batch_size": 16}, batch_size=None, max_epochs=2).train_fold()
+    np.testing.assert_array_equal(searched.logits, Case(build, batch_size=16, max_epochs=2).train_fold().logits)
+
+
+def test_list_of_two_integers_is_ambiguous_in_python():
+    with pytest.raises(sealtune.InputError, match=r"width.*\(16, 64\)"):
+        sealtune.tune(make_rows(), network=build, space={"width": [16, 64]})
+
+
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
+        ({"scheduler": make_decay}, "set `scheduler_interval='epoch'`"),
         ({"optimizer": lambda module, params: None}, "`optimizer` returned NoneType"),
         ({"optimizer": lambda _, params: make_sgd(nn.Linear(1, 1), params)}, "updates no parameter of the module"),
         ({"scheduler": lambda optimizer, total_steps: 0.1}, "`scheduler` returned float"),

@@ -17,6 +17,9 @@ _MAX_CPU_ROWS, _MAX_CPU_ELEMENTS, _GPU_BATCH_FACTOR = 64, 2_000_000, 8
 
 class Encoder:
     def __init__(self, parameters: Parameters, collate_fn: Parameters | None, device: str = "cpu") -> None:
+        from .program import compute_module_outputs  # imports torch; a loaded model's files may be deleted later
+
+        self._compute_outputs = compute_module_outputs
         self.schema: TensorSchema = parameters.options["inputs"]
         self._module = load_pickle(parameters).to(device)
         self._collator = collate_fn and Collator(self.schema, collate_fn)
@@ -33,12 +36,10 @@ class Encoder:
         return np.concatenate(batches) if batches else np.zeros((0, 0), np.float32)
 
     def encode_batch(self, inputs: NamedArrays) -> Array:
-        from .program import compute_module_outputs
-
         element_count = sum(array[0].size for array in inputs.values())
         batch_size = min(_MAX_CPU_ELEMENTS // max(element_count, 1) + 1, _MAX_CPU_ROWS)
         batch_size *= 1 if self._device == "cpu" else _GPU_BATCH_FACTOR
-        return compute_module_outputs(self._module, list(inputs.values()), batch_size, self._device)
+        return self._compute_outputs(self._module, list(inputs.values()), batch_size, self._device)
 
 
 def convert_table(frame: pd.DataFrame, has_collate_fn: bool) -> Any:

@@ -21,6 +21,7 @@ _ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|index|key|uid|unnamed: \d+)$|^id[^a-z]
 _MIN_LEAK_F1 = 0.95
 _MAX_LEAK_CHECK_ROWS = 20_000
 _MAX_PHRASE_LEVELS = 50
+_FREE_TEXT = "free text"
 
 
 class RoleOptions(BaseModel):
@@ -93,8 +94,8 @@ def choose_features(frame: pd.DataFrame, options: RoleOptions, row_shape: tuple[
 def find_text_columns(frame: pd.DataFrame, schema: TableSchema) -> frozenset[str]:
     """Return the category columns that a fit function receives as `str` instead of as categoricals.
 
-    `frame` is the output of `read_rows(schema, development)`. A column is text if it has many levels that are mostly
-    phrases or mostly unique. New rows will then contain unseen values, which a categorical would turn into NaN.
+    `frame` is the output of `read_rows(schema, development)`. They are the free-text columns, and those with many levels
+    that are mostly phrases or mostly unique. A categorical would turn their unseen values into NaN.
     """
     names = [column["name"] for column in schema["columns"] if column["kind"] == "category"]
     return frozenset(name for name in names if _has_open_vocabulary(frame[name]))
@@ -104,7 +105,7 @@ def _has_open_vocabulary(column: pd.Series) -> bool:
     codes, first_rows = np.unique(factorize_levels(column)[0], return_index=True)
     levels = column.iloc[first_rows[codes >= 0]].astype("str")
     if len(levels) <= _MAX_PHRASE_LEVELS:
-        return False
+        return _infer_exclusion_reason(column) == _FREE_TEXT
     return _are_mostly_phrases(levels) or _are_mostly_unique(len(levels), len(column))
 
 
@@ -131,7 +132,7 @@ def _get_exclusion_reason(column: pd.Series, options: RoleOptions) -> str | None
     if name in options.keep or name in options.category:
         return None
     reason = get_declared_role(name, options) or _infer_exclusion_reason(column)
-    return None if reason == "free text" and options.keeps_text else reason
+    return None if reason == _FREE_TEXT and options.keeps_text else reason
 
 
 def _infer_exclusion_reason(column: pd.Series) -> str | None:
@@ -147,7 +148,7 @@ def _infer_exclusion_reason(column: pd.Series) -> str | None:
     if get_column_kind(column) == "category":
         level_count = non_null.nunique()
         if level_count > _MIN_ROWS_TO_INFER and _are_mostly_unique(level_count, len(non_null)):
-            return "free text" if _are_mostly_phrases(non_null) else "identifier"
+            return _FREE_TEXT if _are_mostly_phrases(non_null) else "identifier"
     is_numeric_id = get_column_kind(column) == "number" and has_id_name(str(column.name))
     if (
         is_numeric_id

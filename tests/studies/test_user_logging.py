@@ -1,0 +1,65 @@
+"""MLflow calls inside a fit function."""
+
+from pathlib import Path
+
+import mlflow
+import pytest
+from sklearn.tree import DecisionTreeClassifier
+
+import sealtune
+from network_support import make_rows
+from support import create_client, find_runs
+
+pytestmark = pytest.mark.usefixtures("databases")
+SETTINGS = {"name": "s", "trials": 2, "folds": 2, "random_split": True, "space": {"depth": (1, 9)}}
+
+
+def fit_tree(params, train):
+    return DecisionTreeClassifier(max_depth=params["depth"]).fit(train.inputs, train.labels)
+
+
+def fit_and_log(params, train, validation):
+    mlflow.log_params(params)
+    mlflow.log_metric("own_depth", params["depth"])
+    mlflow.log_text("notes", "notes.txt")
+    return fit_tree(params, train)
+
+
+def fit_in_own_run(params, train, validation):
+    with mlflow.start_run():
+        return fit_and_log(params, train, validation)
+
+
+def list_other_runs():
+    client = create_client()
+    runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    return [run for run in runs if "sealtune.kind" not in run.data.tags]
+
+
+@pytest.mark.parametrize(
+    ("fit", "workers"),
+    [(fit_and_log, 0), (fit_in_own_run, 0), pytest.param(fit_and_log, 2, marks=pytest.mark.system)],
+)
+def test_logs_reach_the_run_of_their_trial(fit, workers):
+    sealtune.tune(make_rows(), fit=fit, workers=workers, **SETTINGS)
+    runs = find_runs("s")
+    assert [run.info.status for run in runs] == ["FINISHED", "FINISHED"]
+    for run in runs:
+        assert run.data.metrics["own_depth"] == int(run.data.params["depth"])
+        assert "notes.txt" in [artifact.path for artifact in create_client().list_artifacts(run.info.run_id)]
+    assert not list_other_runs()
+    assert mlflow.active_run() is None
+    assert not list(Path().glob("mlruns/0/*/artifacts/*"))
+
+
+@pytest.mark.system
+def test_autologging_reaches_the_run_of_its_trial():
+    def fit_with_autologging(params, train, validation):
+        mlflow.sklearn.autolog(log_models=False, log_datasets=False, silent=True)
+        return fit_tree(params, train)
+
+    sealtune.tune(make_rows(), fit=fit_with_autologging, workers=1, **SETTINGS)
+    assert [run.data.params["max_depth"] for run in find_runs("s")] == [
+        run.data.params["depth"] for run in find_runs("s")
+    ]
+    assert not list_other_runs()
