@@ -226,6 +226,20 @@ def test_review_loop_from_an_interrupted_search_to_a_final_ensemble(open_ui, pag
     expect(page.locator("tr:target")).to_contain_text("member")
     save_screenshot(page, "members")
 
+    threshold = study.select(trial=0, min_recall=0.6)["threshold"]
+    study.promote("other")
+    study.select(threshold=threshold)
+    study.promote("other")
+    page.goto(f"{url.partition('#')[0]}#/models/other/versions/1")
+    expect(page.get_by_text(f"Rule: the fixed threshold {threshold}")).to_be_visible()
+    expect(page.get_by_text("a recall of at least")).to_have_count(0)
+
+
+def test_report_of_a_pruned_search_says_that_it_plots_the_first_fold(databases, page):
+    settings = QUICK | {"trials": 12, "max_epochs": 3, "prune": True}
+    page.goto(sealtune.tune(make_customer_frame(), name="s", **settings).report().as_uri())
+    expect(page.get_by_text("the first fold alone")).to_be_visible()
+
 
 def test_report_shows_each_command_with_its_recall_on_a_phone(study, page):
     study.select(false_alarm_cost=25, miss_cost=400)

@@ -120,13 +120,13 @@ def test_pages_follow_select_promote_test_rollback_and_delete(client, address):
     assert not re.search(r"[*\\]|Test: none", version.description)
 
     note, listed = read_leaderboard(client, "first")
-    assert note.startswith(f"The champion at threshold 0.243 has test F1 {result.f1:.3f}: [a_b (c) v1](")
+    assert note.startswith(f"The champion at threshold 0.24255 has test F1 {result.f1:.3f}: [a_b (c) v1](")
     assert "(#/models/a_b%20%28c%29/versions/1)" in note
     assert find_runs("first", uri=address)[trial_number].info.run_id in note
     assert note.endswith("Owned by Ann.")
     assert [run.info.run_id for run in listed if "★" in run.info.run_name] == [version.run_id]
     names = [model.name for model in client.search_logged_models([experiment.experiment_id])]
-    assert sorted(names) == [f"trial-{trial_number}", f"trial-{trial_number}-at-threshold-0_243"]
+    assert names == [f"trial-{trial_number}-at-threshold-0_24255"]
 
     study.select()
     starred = [run.info.run_id for run in read_leaderboard(client, "first")[1] if "★" in run.info.run_name]
