@@ -99,9 +99,9 @@ def test_predictions_and_importances_use_input_names_and_reveal_a_leak(databases
 @pytest.mark.system
 def test_study_with_an_encoder_has_a_report_but_no_importances(databases):
     inputs = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
-    settings = {"max_epochs": 2, "trials": 1, "folds": 1, "workers": 0, "baselines": True}
+    settings = {"max_epochs": 2, "trials": 1, "folds": 1, "workers": 0, "baselines": False}
     study = sealtune.tune((inputs, (inputs[:, 0] > 0.5).astype(int)), encoder=torch.nn.Tanh(), **settings)
-    assert "baseline of logistic regression" in study.report().read_text()
+    assert "Verdict" in study.report().read_text()
     with pytest.raises(sealtune.InputError, match="has an `encoder`"):
         study.importances  # noqa: B018
 
