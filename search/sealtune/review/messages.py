@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable
+from functools import cache
 
 _PYTHON_ONLY_SETTINGS = {"space", "enqueue", "loader_workers", "standardise"}
 _OTHER_KEYWORDS = {"test_data", "validation_data", "config", "model", "replace", "require_tested", "min_f1"}
@@ -26,17 +27,22 @@ def format_message(
     )
 
 
-def replace_keywords(text: str) -> str:
-    """Turn `group='id'` into `--group id`, `prune=False` into `--no-prune`, and so on."""
+@cache
+def build_flag_names() -> dict[str, str]:
+    """Return the flag of each Python keyword that has one."""
     from sealtune.settings import Settings  # imports pydantic, which would slow down --help
 
-    flag_names = Settings.model_fields.keys() - _PYTHON_ONLY_SETTINGS | _OTHER_KEYWORDS | _SELECT_KEYWORDS
+    names = Settings.model_fields.keys() - _PYTHON_ONLY_SETTINGS | _OTHER_KEYWORDS | _SELECT_KEYWORDS
+    return {name: "--" + name.replace("_", "-") for name in names} | _RENAMED_FLAGS
+
+
+def replace_keywords(text: str) -> str:
+    """Turn `group='id'` into `--group id`, `prune=False` into `--no-prune`, and so on."""
 
     def format_flag(match: re.Match[str]) -> str:
         name, value = match.groups()
-        if name not in _RENAMED_FLAGS and name not in flag_names:
+        if not (flag := build_flag_names().get(name)):
             return match[0]
-        flag = _RENAMED_FLAGS.get(name, "--" + name.replace("_", "-"))
         if value in (None, "True"):
             return flag
         if value == "False":
