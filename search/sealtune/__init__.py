@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sealtune.tuning.default_spaces import REGULARIZATION_SPACE
     from sealtune.tuning.optimizer import FoldPruner
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "REGULARIZATION_SPACE",
     "Claim",

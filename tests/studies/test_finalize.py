@@ -81,5 +81,5 @@ def test_final_fit_of_arrays(learner, databases):
     study.test()
     tested = study.predict(rows[0])
     study.finalize()
-    assert len(study.load_models()) == 1
+    assert study.summary()["final"]
     assert not sealtune.predict(study.promote(replace=True).uri, rows[0]).equals(tested)

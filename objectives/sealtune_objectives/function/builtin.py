@@ -68,7 +68,7 @@ def _make_column_transformer(inputs: Any, numbers: Any, categories: Any) -> Any:
     from sklearn.compose import ColumnTransformer
 
     if not hasattr(inputs, "select_dtypes"):
-        return ColumnTransformer([("numbers", numbers, slice(None)), ("categories", categories, [])])
+        return ColumnTransformer([("numbers", numbers, list(range(inputs.shape[1]))), ("categories", categories, [])])
     transformers = [
         ("numbers", numbers, list(inputs.select_dtypes("number"))),
         ("dates", numbers, list(inputs.select_dtypes("datetime"))),

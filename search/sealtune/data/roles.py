@@ -94,8 +94,8 @@ def choose_features(frame: pd.DataFrame, options: RoleOptions, row_shape: tuple[
 def find_text_columns(frame: pd.DataFrame, schema: TableSchema) -> frozenset[str]:
     """Return the category columns that a fit function receives as `str` instead of as categoricals.
 
-    `frame` is the output of `read_rows(schema, development)`. They are the free-text columns, and those with many levels
-    that are mostly phrases or mostly unique. A categorical would turn their unseen values into NaN.
+    `frame` is the output of `read_rows(schema, development)`. They are the free-text columns, and those with many
+    levels that are mostly phrases or mostly unique. A categorical would turn their unseen values into NaN.
     """
     names = [column["name"] for column in schema["columns"] if column["kind"] == "category"]
     return frozenset(name for name in names if _has_open_vocabulary(frame[name]))

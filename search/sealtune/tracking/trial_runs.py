@@ -33,7 +33,8 @@ _MAX_NAME_LENGTH = 200  # MLflow allows 250 characters, which must include a pre
 _VALID_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*")
 _HASH_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
 _INTERVAL_SECONDS = 1  # logging in batches costs less, and takes less CPU time from the workers
-_MIN_RUNNING_MILLISECONDS = 1500  # a shorter trial is logged once, when it ends
+# A shorter trial is logged once, when it ends, which costs a third less. One without epochs has little to show.
+_MIN_RUNNING_MILLISECONDS, _MIN_MILLISECONDS_WITHOUT_EPOCHS = 1500, 10_000
 _ABORT_TIMEOUT_SECONDS, _SERVER_TIMEOUT_SECONDS, _LOCAL_TIMEOUT_SECONDS = 3, 15, 300
 
 
@@ -56,6 +57,11 @@ class RunningTrial:
     """The points of its curves, by key and step."""
     is_shared: bool = False
     """Whether the user's code logs to its run too."""
+
+    @property
+    def is_long(self) -> bool:
+        minimum = _MIN_RUNNING_MILLISECONDS if self.points else _MIN_MILLISECONDS_WITHOUT_EPOCHS
+        return to_milliseconds(None) - self.start_time >= minimum
 
     def add_report(self, report: EpochReport) -> None:
         step, timestamp = report.epoch, to_milliseconds(None)
@@ -288,9 +294,7 @@ class Publisher(Generic[RunsT]):
             self._logged_count += 1
             self._running_trials.pop(trial.number, None)
         if not self._is_cancelled:
-            latest_start_time = to_milliseconds(None) - _MIN_RUNNING_MILLISECONDS
-            running_trials = self._running_trials.copy().values()
-            runs.log_running_trials([trial for trial in running_trials if trial.start_time <= latest_start_time])
+            runs.log_running_trials([trial for trial in self._running_trials.copy().values() if trial.is_long])
             if final_status:
                 runs.set_status(final_status)
 
