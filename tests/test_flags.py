@@ -7,8 +7,8 @@ import pytest
 import typer
 
 import sealtune
-from sealtune.cli import running
 from sealtune.cli.app import app
+from sealtune.review import messages
 from sealtune.settings import Settings
 from support import run_cli
 
@@ -25,12 +25,12 @@ from support import run_cli
     ],
 )
 def test_keywords_are_replaced_by_flags(text, expected):
-    assert running.replace_keywords(text) == expected
+    assert messages.replace_keywords(text) == expected
 
 
 @pytest.mark.parametrize("text", ["`space`", "`select`", "group='id'", "`sealtune select s --trial 1`"])
 def test_other_text_is_unchanged(text):
-    assert running.replace_keywords(text) == text
+    assert messages.replace_keywords(text) == text
 
 
 def test_every_flag_exists_on_a_command():
@@ -41,11 +41,11 @@ def test_every_flag_exists_on_a_command():
     # A message has reason to suggest False only for a setting that is True by default.
     negations = [
         f"`{name}=False`"
-        for name in running.build_flag_names()
+        for name in messages.build_flag_names()
         if getattr(Settings.model_fields.get(name), "default", None) is True
     ]
     assert negations
-    assert {*running.build_flag_names().values(), *map(running.replace_keywords, negations)} <= existing
+    assert {*messages.build_flag_names().values(), *map(messages.replace_keywords, negations)} <= existing
 
 
 def test_error_names_the_keyword_in_python_and_the_flag_in_the_cli(study):

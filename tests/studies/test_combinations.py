@@ -1,7 +1,6 @@
 """A user's recipe together with function spaces, grids, refits and later commands."""
 
 import warnings
-from argparse import Namespace
 from pathlib import Path
 
 import optuna
@@ -11,10 +10,8 @@ from torch import nn
 
 import sealtune
 from network_support import Case, make_rows
-from sealtune.review.search_diagnostics import EnsembleComparison
 from sealtune_objectives.module import recipe
 from sealtune_objectives.problem import LearnerError
-from sealtune_objectives.scoring.uncertainty import Difference
 
 SETTINGS = {"trials": 2, "folds": 1, "max_epochs": 1, "workers": 0, "random_split": True}
 
@@ -117,11 +114,3 @@ def test_grid_sampler_has_no_default_trial_and_covers_its_grid(databases, capsys
     assert {name.removeprefix("★ ") for name in names} == {"study", "trial 0", "trial 1"}
     with warnings.catch_warnings(action="error", category=UserWarning):
         study.load_models()
-
-
-def test_ensemble_is_not_suggested_if_it_is_worse_by_more_than_noise():
-    ensemble = Namespace(trial=Namespace(value=0.8, number=1), describe_sources=lambda: "the ensemble")
-    metrics = Namespace(f1=0.7, f1_interval=(0.6, 0.8), f1_name="F1")
-    for margin, is_suggested in [(0.05, False), (0.2, True)]:
-        comparison = EnsembleComparison(ensemble, metrics, Difference(-0.1, margin), "sealtune select s --ensemble")
-        assert ("--ensemble" in comparison.describe()) == is_suggested

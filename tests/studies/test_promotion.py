@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import sealtune
 from sealtune.cli.app import app
+from sealtune.tracking.internals import use_as_global_store
 from sealtune_objectives.inference.predictor import Predictor
 from support import QUICK, REPOSITORY, create_client, find_runs, make_customer_frame, run_cli, start_cli, wait_for_cli
 
@@ -321,3 +322,10 @@ def test_unexpected_error_is_printed_as_json():
     stdout, stderr = process.communicate()
     assert (process.returncode, json.loads(stdout)) == (1, {"error": "ZeroDivisionError: division by zero"})
     assert "Traceback" in stderr
+
+
+def test_promotion_ignores_the_global_tracking_uri_of_the_users_script(study, tmp_path):
+    other_uri = f"sqlite:///{tmp_path}/other.db"
+    with use_as_global_store(other_uri):
+        assert study.promote().alias == "champion"
+        assert mlflow.get_tracking_uri() == other_uri

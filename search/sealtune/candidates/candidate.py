@@ -14,6 +14,7 @@ from sealtune.storage.claims import Claim
 from sealtune.storage.selection import Rule, Selection
 from sealtune.storage.study_store import DevelopmentRows, StudyStore
 from sealtune.storage.trials import is_feasible
+from sealtune.tracking.store import redact_secrets
 from sealtune_objectives.inference.model import DecisionRule, Model
 from sealtune_objectives.inference.network import Array, predict_classes
 from sealtune_objectives.scoring.decision import offsets_to_threshold, threshold_to_offsets
@@ -209,7 +210,8 @@ def _list_complete_trials(study: StudyStore) -> list[FrozenTrial]:
             f"{complete[0].constraints}. Run `tune` again with more `trials`, and `enqueue` params that satisfy them."
         )
     elif failures:
-        reason = f"all {len(failures)} trials failed. The first: {failures[0]} Fix that, and use a new `name`."
+        cause = redact_secrets(failures[0])
+        reason = f"all {len(failures)} trials failed. The first: {cause} Fix that, and use a new `name`."
     error_type = InputError if failures and not complete else SealtuneError
     raise error_type(f"Study {study.name!r} has no model: {reason}")
 

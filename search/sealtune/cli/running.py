@@ -6,31 +6,24 @@ import gc
 import io
 import json
 import os
-import re
-import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
-from functools import cache
 from typing import Any, TextIO
 
 import typer
 from typer.core import TyperGroup
 
 from sealtune.errors import SealtuneError
+from sealtune.review.messages import replace_keywords
 
 PrintResult = Callable[[dict[str, Any], Sequence[Any]], None]
 """Prints a result, which is passed both as JSON values and as lines and tables."""
 _MESSAGE_KEYS = ("error", "reason", "warnings", "notices")
 _is_json_pending: ContextVar[bool] = ContextVar("is_json_pending", default=False)
 """Whether the command line has `--json` and its one object has not been printed yet."""
-_PYTHON_ONLY_SETTINGS = {"space", "enqueue", "loader_workers", "standardise"}
-_OTHER_KEYWORDS = {"test_data", "validation_data", "config", "model", "replace", "require_tested", "min_f1"}
-_SELECT_KEYWORDS = {"trial", "ensemble", "threshold", "min_precision", "min_recall", "false_alarm_cost", "miss_cost"}
-_RENAMED_FLAGS = {"slices": "--slice", "slice_by": "--slice", "metrics": "--metric", "callbacks": "--callback"}
-_KEYWORD = re.compile(r"""`(\w+)(?:=(True|False|[\d.]+|'[^'\\`]*'|"[^"\\`]*"))?`""")
 
 
 class JsonErrorGroup(TyperGroup):
@@ -122,29 +115,3 @@ def _replace_unencodable_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="sealtune")
-
-
-@cache
-def build_flag_names() -> dict[str, str]:
-    """Return the flag of each Python keyword that has one."""
-    from sealtune.settings import Settings  # imports pydantic, which would slow down --help
-
-    names = Settings.model_fields.keys() - _PYTHON_ONLY_SETTINGS | _OTHER_KEYWORDS | _SELECT_KEYWORDS
-    return {name: "--" + name.replace("_", "-") for name in names} | _RENAMED_FLAGS
-
-
-def replace_keywords(text: str) -> str:
-    """Turn `group='id'` into `--group id`, `prune=False` into `--no-prune`, and so on."""
-
-    def format_flag(match: re.Match[str]) -> str:
-        name, value = match.groups()
-        if not (flag := build_flag_names().get(name)):
-            return match[0]
-        if value in (None, "True"):
-            return flag
-        if value == "False":
-            return flag.replace("--", "--no-", 1)
-        is_number = value[0] in "0123456789."
-        return f"{flag} {value if is_number else shlex.quote(value[1:-1])}"
-
-    return _KEYWORD.sub(format_flag, text)

@@ -26,6 +26,7 @@ from sealtune.review.publishing import (
 from sealtune.review.summary import Summary, format_value, get_printed_threshold
 from sealtune.storage.claims import Claim
 from sealtune.storage.manifest import Manifest
+from sealtune.tracking.internals import use_as_global_store
 from sealtune.tracking.models import DIGEST_TAG, get_library_versions, tag_model_versions
 from sealtune.tracking.runs import CHAMPION, TEST_TAG, StudyRuns
 from sealtune.tracking.store import Tracking
@@ -187,9 +188,10 @@ def _register_version(
         tags = test_tags | {key: value[:MAX_TAG_LENGTH] for key, value in card.items()}
         tags |= {DIGEST_TAG: digest} | log_validation_artifacts(runs, candidate)
         source = f"models:/{model.model_id}"
-        created = client.create_model_version(
-            registered.name, source, model.source_run_id, tags, description=description, model_id=model.model_id
-        )
+        with use_as_global_store(runs.tracking.uri):  # MLflow looks `source` up there, and not in the client's store
+            created = client.create_model_version(
+                registered.name, source, model.source_run_id, tags, description=description, model_id=model.model_id
+            )
         # A request that was retried after a lost response creates two versions. Later searches find the first.
         number = registered.find_version_by_digest(digest) or int(created.version)
     else:

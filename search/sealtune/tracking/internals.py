@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
@@ -49,8 +50,7 @@ def install_scoped_defaults() -> None:
 @contextmanager
 def use_as_global_store(uri: str) -> Iterator[None]:
     """Set MLflow's global tracking URI. `set_tracking_uri` would also change the environment, and cannot be undone."""
-    from mlflow.tracking._tracking_service import utils
-
+    utils: Any = import_module("mlflow.tracking._tracking_service.utils")
     previous_uri, utils._tracking_uri = utils._tracking_uri, uri
     try:
         yield
