@@ -127,8 +127,8 @@ class Study:
             miss_cost: The cost of a false negative.
             allow_code_change: Train a refit although your code has changed since `tune`.
         """
+        from sealtune.candidates.candidate import select_candidate
         from sealtune.candidates.extra_models import complete_candidate, get_refit_settings
-        from sealtune.candidates.selection import select_candidate
         from sealtune.review.publishing import refresh_studies
 
         constraints = {"threshold": threshold, "min_precision": min_precision, "min_recall": min_recall}

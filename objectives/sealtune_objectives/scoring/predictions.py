@@ -7,12 +7,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.scoring.formatting import format_number, get_f1_name
 from sealtune_objectives.scoring.metrics import (
     compute_metrics,
     confusion_matrix,
     count_positives,
     find_undefined_metrics,
+    format_number,
+    get_f1_name,
 )
 from sealtune_objectives.scoring.uncertainty import compute_f1_interval
 

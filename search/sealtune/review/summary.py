@@ -25,8 +25,7 @@ from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trials import TrialMetrics, is_default_trial, is_feasible
 from sealtune.tracking.trial_runs import describe_failure
 from sealtune.tracking.ui import FINAL_TEST_LABEL
-from sealtune_objectives.scoring.formatting import format_number
-from sealtune_objectives.scoring.metrics import compute_trivial_f1
+from sealtune_objectives.scoring.metrics import compute_trivial_f1, format_number
 from sealtune_objectives.scoring.predictions import Metrics
 from sealtune_objectives.scoring.uncertainty import Difference, compute_f1_interval
 
