@@ -27,7 +27,7 @@ class ImageEncoder(nn.Module):
 
 if __name__ == "__main__":
     digits = load_digits()
-    images = (digits.images / 16).astype("float32")
-    study = sealtune.tune((images, digits.target == 8), name="eights", encoder=ImageEncoder)
+    images, is_eight = (digits.images / 16).astype("float32"), (digits.target == 8).astype(int)
+    study = sealtune.tune((images, is_eight), name="eights", encoder=ImageEncoder)
     print(f"Test {study.test().headline()}")
     print(sealtune.predict(study.promote().uri, images[7:9]))

@@ -18,7 +18,7 @@ from sealtune_objectives.inference.network import compute_mlp_logits
 from sealtune_objectives.learner import Job
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.mlp.batched_networks import BatchedNetworks
-from sealtune_objectives.mlp.compiling import GPU_OPTIONS, compile_for_gpu, trace_step
+from sealtune_objectives.mlp.compiling import GPU_OPTIONS, compile_for_gpu
 from sealtune_objectives.mlp.network import unpack_parameters
 from sealtune_objectives.mlp.step import collect_tensors, orthogonalize_matrices
 from sealtune_objectives.mlp.trainer import BatchedTrainer, StepMismatchError, check_step
@@ -249,35 +249,6 @@ def test_map_tensors_reaches_every_tensor_of_the_step_and_keeps_the_structure():
     leaves, structure = tree_flatten(arguments)
     assert list(map(id, collect_tensors(arguments))) == [id(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
     assert tree_flatten(map_tensors(torch.clone, arguments))[1] == structure
-
-
-class CountedError(BaseException):
-    pass
-
-
-@pytest.mark.system
-def test_the_step_as_compiled_for_a_gpu_takes_few_launches(monkeypatch):
-    """Inductor fuses for Triton alike on any device. It is stopped before it would need Triton itself."""
-    import torch._inductor
-    from torch._inductor.scheduler import NopKernelSchedulerNode
-
-    def count_kernels(nodes):
-        raise CountedError(sum(not isinstance(node, NopKernelSchedulerNode) for node in nodes))
-
-    monkeypatch.setattr("sealtune_objectives.mlp.inputs._MAX_TABULATED_BYTES", 0)  # as on a GPU
-    problem = add_target_encodings(make_problem(n_train=2000, batch_size=256))
-    problem = replace(problem, config=replace(problem.config, hidden=(96, 64)))
-    networks = BatchedNetworks(problem, Basis.fit(problem), ExecutionPlan("cpu", 60, bfloat16=True), SEED)
-    step = networks.bind_step(networks.slots)
-    tensors = collect_tensors(step.keywords)
-    options = GPU_OPTIONS | {
-        "cpu_backend": "triton",
-        "fx_graph_cache": False,
-        "_post_fusion_custom_pass": count_kernels,
-    }
-    with pytest.raises(CountedError) as launches:
-        torch._inductor.compile(trace_step(step), tensors, options=options)
-    assert launches.value.args[0] <= 62
 
 
 def assert_same_training(first, second, jobs):

@@ -79,7 +79,7 @@ def test_study_of_lambdas_is_selected_and_tested_without_them(databases, capsys)
     data = inputs, 1 - labels
     sealtune.tune(data, **settings)
     assert list_ignored_names(capsys) == ["depht"]
-    with pytest.raises(sealtune.InputError, match="these objects differ: 'loss'"):
+    with pytest.raises(sealtune.InputError, match="your code changed in 'loss'"):
         sealtune.tune(data, **settings | {"trials": 3, "loss": nn.CrossEntropyLoss(label_smoothing=0.05)})
 
     reopened = sealtune.Study("study")

@@ -292,20 +292,25 @@ def test_every_norm_is_checked_for_export():
         Case(build, space={"norm": ["batch", "layer"]}).run_preflight_check()
 
 
+class StepCounter(nn.Linear):
+    """Keeps training state in a plain attribute, which has no effect in the preflight check's one step."""
+
+    steps = 0
+
+    def forward(self, rows):
+        self.steps += self.training
+        return super().forward(rows) + self.steps // 5 / 10
+
+
+def build_step_counter(input_shape, n_outputs, *_):
+    return StepCounter(input_shape[0], n_outputs)
+
+
 @pytest.mark.system
 def test_model_that_does_not_reproduce_validation_is_neither_tested_nor_promoted():
-    class StepCounter(nn.Linear):
-        """Keeps training state in a plain attribute, which has no effect in the preflight check's one step."""
 
-        steps = 0
-
-        def forward(self, rows):
-            self.steps += self.training
-            return super().forward(rows) + self.steps // 5 / 10
-
-    build = lambda input_shape, n_outputs, *_: StepCounter(input_shape[0], n_outputs)  # noqa: E731
     for step in (
-        lambda: sealtune.tune(make_customer_frame(), network=build, trials=1, **SETTINGS),
+        lambda: sealtune.tune(make_customer_frame(), network=build_step_counter, trials=1, **SETTINGS),
         lambda: sealtune.Study("s").test(),
         lambda: sealtune.Study("s").promote(),
     ):

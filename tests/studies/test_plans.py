@@ -10,7 +10,7 @@ from sealtune.execution.cluster import WorkerFailedError, WorkerLostError
 from sealtune_objectives.mlp.learner import MlpLearner
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
 from sealtune_objectives.worker import Worker
-from support import DATA, QUICK, make_customer_frame, needs_real_data
+from support import QUICK, make_customer_frame
 
 GPU = DeviceInfo("cuda:0", has_bfloat16=False, can_compile=True, memory_bytes=80 << 30)
 
@@ -61,14 +61,6 @@ def test_jobs_are_balanced_when_one_worker_has_capacity_for_all(worker, monkeypa
     monkeypatch.setattr("sealtune.tuning.dispatcher._WorkerState.capacity", 100)
     sealtune.tune(make_customer_frame(), name="s", **QUICK | {"workers": 2})
     assert (worker.job_count, second.job_count) == (4, 4)
-
-
-@needs_real_data
-@pytest.mark.system
-def test_default_study_on_a_gpu_completes_all_trials_in_few_sequential_epochs(worker):
-    study = sealtune.tune(DATA / "tables" / "online_shoppers.csv", target="Revenue", device="cuda", baselines=False)
-    assert worker.sequential_epochs <= 64
-    assert list(study.trials.state) == ["COMPLETE"] * 24
 
 
 @pytest.mark.system

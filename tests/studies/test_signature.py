@@ -11,6 +11,7 @@ import pytest
 import torch
 from mlflow.pyfunc import scoring_server
 from mlflow.types import ColSpec, Schema
+from mlflow.utils.proto_json_utils import parse_tf_serving_input
 from torch.utils.data import TensorDataset
 
 import sealtune
@@ -133,5 +134,7 @@ def test_tensor_model_accepts_tuples_tensors_datasets_and_other_dtypes(databases
         assert_same_probabilities(model.predict(request), expected)
     assert_same_probabilities(post_request(model, {"inputs": {"0": tokens.tolist(), "1": numbers.tolist()}}), expected)
     with pytest.raises(mlflow.MlflowException, match="a cast would change"):
-        post_request(model, {"inputs": {"0": (tokens + 0.5).tolist(), "1": numbers.tolist()}})
+        model.predict((tokens + 0.5, numbers))
+    large = {"inputs": {"0": [[2**53 + 1] * 4], "1": [[0, 0, 0]]}}
+    assert parse_tf_serving_input(large, model.metadata.get_input_schema())["0"][0, 0] == 2**53 + 1
     assert len(post_request(model, (directory / "serving_input_example.json").read_text())) == 1

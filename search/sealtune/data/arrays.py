@@ -197,7 +197,7 @@ def build_encoder_rows(frame: pd.DataFrame, collate_fn: CollateFunction | None) 
 
 
 def _choose_loader_count(settings: Settings) -> int:
-    """By default no process is forked with `workers=0`, or outside Linux, where some libraries do not survive that."""
+    """Return the number of loaders. The default is 0 with `workers=0`, and outside Linux, where forking is unsafe."""
     if settings.loader_workers is not None:
         return settings.loader_workers
     return min(joblib.cpu_count(), _MAX_DEFAULT_LOADERS) if sys.platform == "linux" and settings.workers != 0 else 0

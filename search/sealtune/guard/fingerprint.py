@@ -62,7 +62,10 @@ class TableFingerprint:
         return self._column_indices.get(canonicalize_text(name), -1)
 
     def align_columns(self, names: list[str], indices: Array, sketches: Array, row_count: int) -> list[Any]:
-        """Return this table's name for each recorded column, or None. A wrong one can only cause missed matches."""
+        """Return this table's name for each recorded column, or None.
+
+        A wrong name can hide a match between rows, but cannot create one.
+        """
         score = _normalize_sketches(sketches) @ self._unit_sketches.T
         score = np.where(score > _MIN_CORRELATION, score, 0) + _IDENTICAL_BONUS * (score > 1 - 1e-6)
         all_indices = np.arange(len(self.columns))

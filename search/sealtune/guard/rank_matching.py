@@ -55,7 +55,8 @@ def _match_by_counts(matching: RowMatching, old_points: Array, new_points: Array
     if (np.bincount(old_classes[old_indices] > 0, minlength=2) < _MIN_SHARED_FRACTION * class_sizes).any():
         return None
     completes_matching = len(old_indices) == len(old) == len(new) and (matching.positions >= 0).any()
-    # Percentiles are uniform in every table, which forces about one count per interior level of a column to agree.
+    # Ranks are uniform in any table, so some counts agree between unrelated tables too.
+    # Subtract one degree of freedom for each interior level of a column.
     forced_count = sum(len(pd.unique(column[new])[2:]) for column in new_points.T)
     if not (completes_matching or _are_counts_proportional(old_keys, new_keys, forced_count)):
         return None

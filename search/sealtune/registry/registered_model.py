@@ -123,6 +123,7 @@ class _Lock:
     def __init__(self, client: Any, model: str) -> None:
         self._client = client
         self._model = model
+        self._renewal_lock = threading.Lock()
         token = uuid.uuid4().hex
         self._owner_key, self._heartbeat_key = _OWNER_PREFIX + token, _HEARTBEAT_PREFIX + token
 
@@ -177,7 +178,8 @@ class _Lock:
         self._delete_tags([self._heartbeat_key, self._owner_key])
 
     def _renew(self) -> None:
-        self._client.set_registered_model_tag(self._model, self._heartbeat_key, uuid.uuid4().hex)
+        with self._renewal_lock:  # MLflow fails if two threads insert one tag at once
+            self._client.set_registered_model_tag(self._model, self._heartbeat_key, uuid.uuid4().hex)
 
     def _fetch_foreign_tags(self) -> dict[str, str]:
         return {

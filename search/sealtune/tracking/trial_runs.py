@@ -33,8 +33,8 @@ _MAX_NAME_LENGTH = 200  # MLflow allows 250 characters, which must include a pre
 _VALID_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*")
 _HASH_SUFFIX = re.compile(r"-[0-9a-f]{8}$")
 _INTERVAL_SECONDS = 1  # logging in batches costs less, and takes less CPU time from the workers
-# A shorter trial is logged once, when it ends, which costs a third less. One without epochs has little to show.
-_MIN_RUNNING_MILLISECONDS, _MIN_MILLISECONDS_WITHOUT_EPOCHS = 1500, 10_000
+# A shorter trial is logged once, when it ends, which costs a third less.
+_MIN_RUNNING_MILLISECONDS, _MIN_MILLISECONDS_WITHOUT_CURVES = 1500, 10_000
 _ABORT_TIMEOUT_SECONDS, _SERVER_TIMEOUT_SECONDS, _LOCAL_TIMEOUT_SECONDS = 3, 15, 300
 
 
@@ -57,11 +57,6 @@ class RunningTrial:
     """The points of its curves, by key and step."""
     is_shared: bool = False
     """Whether the user's code logs to its run too."""
-
-    @property
-    def is_long(self) -> bool:
-        minimum = _MIN_RUNNING_MILLISECONDS if self.points else _MIN_MILLISECONDS_WITHOUT_EPOCHS
-        return to_milliseconds(None) - self.start_time >= minimum
 
     def add_report(self, report: EpochReport) -> None:
         step, timestamp = report.epoch, to_milliseconds(None)
@@ -203,6 +198,7 @@ class Publisher(Generic[RunsT]):
     def __init__(self, open_runs: Callable[[], RunsT], stored_trials: list[FrozenTrial], is_remote: bool) -> None:
         """`open_runs` is called in the background thread, because importing MLflow takes seconds."""
         self.error: Exception | None = None
+        self.has_live_curves = True
         self._open_runs = open_runs
         self._trials = stored_trials.copy()
         self._timeout = _SERVER_TIMEOUT_SECONDS if is_remote else _LOCAL_TIMEOUT_SECONDS
@@ -294,7 +290,9 @@ class Publisher(Generic[RunsT]):
             self._logged_count += 1
             self._running_trials.pop(trial.number, None)
         if not self._is_cancelled:
-            runs.log_running_trials([trial for trial in self._running_trials.copy().values() if trial.is_long])
+            minimum = _MIN_RUNNING_MILLISECONDS if self.has_live_curves else _MIN_MILLISECONDS_WITHOUT_CURVES
+            latest_start_time, running_trials = to_milliseconds(None) - minimum, self._running_trials.copy().values()
+            runs.log_running_trials([trial for trial in running_trials if trial.start_time <= latest_start_time])
             if final_status:
                 runs.set_status(final_status)
 

@@ -133,7 +133,7 @@ def load_collate_fn(
 
 
 def _get_head_settings(settings: Settings) -> Settings:
-    """With an encoder, `collate_fn` belongs to it and not to the learner."""
+    """Return the learner's settings, which lack `collate_fn` if that belongs to an encoder."""
     return settings.model_copy(update={"collate_fn": None}) if settings.encoder else settings
 
 
