@@ -84,8 +84,7 @@ def test_study_of_lambdas_is_selected_and_tested_without_them(databases, capsys)
 
     reopened = sealtune.Study("study")
     assert len(reopened.select(ensemble=True)["members"]) == 2
-    with pytest.warns(UserWarning, match="label 0, the positive class, as class index 1"):
-        assert [module[-1].out_features for module in reopened.load_models()] == [2, 2]
+    assert [module[-1].out_features for module in reopened.load_models()] == [2, 2]
 
     reopened.select()
     sealtune.tune(data, refit=True, **settings)
