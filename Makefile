@@ -35,7 +35,7 @@ bench: install
 	$(BIN)/python benchmarks/speed.py $(DATA) $(PARTS)
 
 bench-all: bench .venv/installed-bench
-	for name in waits interfaces scale shapes own_data recognition dependence quality refit production kernels ablation faults; do $(BIN)/python benchmarks/$$name.py $(DATA) || exit; done
+	for name in waits interfaces scale shapes own_data recognition dependence quality refit production kernel_count ablation faults; do $(BIN)/python benchmarks/$$name.py $(DATA) || exit; done
 
 gpu-check: install
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

@@ -57,11 +57,12 @@ def build(input_shape, n_outputs, dropout, norm):
     "head",
     [
         HEAD | {"baselines": True},
-        pytest.param({"fit": fit_linear}, marks=pytest.mark.system),
-        pytest.param({"network": build, "space": {"learning_rate": 0.1}, "max_epochs": 10}, marks=pytest.mark.system),
+        {"fit": fit_linear},
+        {"network": build, "space": {"learning_rate": 0.1}, "max_epochs": 10},
     ],
     ids=["built-in", "fit", "network"],
 )
+@pytest.mark.system
 def test_encoder_runs_once_for_each_row_and_once_for_each_request(head):
     images, labels = make_images()
     study = sealtune.tune((images, labels), encoder=ImageEncoder(), **SETTINGS | head)

@@ -39,6 +39,7 @@ def test_score_matches_the_logged_model_on_the_sealed_rows(study):
     assert create_client().get_model_version("churn", "1").tags["sealtune.test"] == "tested"
 
 
+@pytest.mark.system
 def test_tested_study_is_closed_and_rows_stay_spent_without_the_workspace(study, capsys):
     result = study.test()
     with pytest.raises(RefusedError, match="closed to more trials"):

@@ -36,6 +36,7 @@ def test_final_fit_trains_on_every_row_and_allows_no_second_test(databases):
             tested.test()
 
 
+@pytest.mark.system
 def test_final_fit_requires_the_tested_selection_and_select_returns_to_it(study):
     rows = make_customer_frame(50, seed=1)
     with pytest.raises(sealtune.RefusedError, match="run the test first"):

@@ -33,9 +33,10 @@ def count_bytes(directory):
 
 @pytest.mark.parametrize(
     "learner",
-    [{"network": build, "max_epochs": 2}, pytest.param({"fit": fit}, marks=pytest.mark.system)],
+    [{"network": build, "max_epochs": 2}, {"fit": fit}],
     ids=["network", "fit"],
 )
+@pytest.mark.system
 def test_frozen_weights_are_stored_once(learner):
     rows, initial_bytes = make_rows(), count_bytes("mlruns")
     settings = {"trials": 3, "folds": 2, "prune": False, "workers": 0, "random_split": True}

@@ -11,6 +11,7 @@ from sealtune.candidates.candidate import load_candidate
 
 
 @pytest.mark.parametrize("use_custom_network", [False, pytest.param(True, marks=pytest.mark.system)])
+@pytest.mark.system
 def test_target_encoding_does_not_leak_validation_labels(databases, use_custom_network):
     def build_perceptron(input_shape, n_outputs, dropout, norm):
         return nn.Sequential(nn.Linear(input_shape[0], 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, n_outputs))

@@ -23,6 +23,7 @@ def get_aliases(name="churn"):
     return {alias: int(version) for alias, version in create_client().get_registered_model(name).aliases.items()}
 
 
+@pytest.mark.system
 def test_only_a_better_version_becomes_champion_and_rollback_reverts_it(study):
     poor = sealtune.tune(make_customer_frame(), name="poor", **QUICK | UNDERTRAINED)
     assert [poor.promote("churn", replace=True).version for _ in range(2)] == [1, 1]

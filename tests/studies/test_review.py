@@ -116,6 +116,7 @@ def test_unreachable_precision_error_states_the_maximum(databases):
     assert study.select(min_precision=reachable)["val_precision"] >= reachable
 
 
+@pytest.mark.system
 def test_predict_parses_files_like_training_and_escapes_formulas(databases):
     frame = make_customer_frame().assign(plan=lambda rows: rows.plan.map({"basic": "007", "plus": "7", "max": "x"}))
     frame = frame.assign(key=[f"=A{n}" for n in range(1000)], churned=frame.churned.map({"yes": "=1+1", "no": "-1"}))
@@ -136,6 +137,7 @@ def compute_cost(rows):
     return {"cost": (rows.prediction != rows.churned).sum(), "rows": len(rows)}
 
 
+@pytest.mark.system
 def test_result_includes_declared_metrics_and_slices(databases):
     with pytest.raises(sealtune.InputError, match=r"preflight check.*absent"):
         sealtune.tune(make_customer_frame(), name="broken", metrics=[lambda rows: rows.absent], **QUICK)

@@ -35,7 +35,7 @@ def fit_linear(params, train, validation):
     "learner",
     [
         {"hidden": [16], "batch_size": 128, "max_epochs": 15},
-        {"network": build, "space": {"learning_rate": 0.05}, "max_epochs": 15},
+        pytest.param({"network": build, "space": {"learning_rate": 0.05}, "max_epochs": 15}, marks=pytest.mark.system),
         {"fit": fit_linear},
         {"fit": "trees"},
         {"fit": "linear"},

@@ -68,6 +68,7 @@ def test_in_process_training_uses_the_calling_thread_and_restores_global_state(r
     assert get_global_state() == expected_state
 
 
+@pytest.mark.system
 def test_resuming_adds_distinct_trials_under_one_parent_and_refuses_changes(study):
     before = study.trials
     resumed = sealtune.tune("churn.csv", **QUICK | {"trials": 7}).trials
@@ -80,6 +81,7 @@ def test_resuming_adds_distinct_trials_under_one_parent_and_refuses_changes(stud
         tune_study(make_customer_frame().assign(age=1), "churn")
 
 
+@pytest.mark.system
 def test_sealed_rows_do_not_affect_trials_or_model(tmp_path, monkeypatch):
     train, test = (
         make_customer_frame().assign(row=range(1000)),
@@ -95,6 +97,7 @@ def test_sealed_rows_do_not_affect_trials_or_model(tmp_path, monkeypatch):
     assert np.isfinite(second.test().roc_auc)
 
 
+@pytest.mark.system
 def test_the_reloaded_model_gives_the_logged_f1():
     validation = make_customer_frame(300, seed=1)
     study = tune_study(
@@ -133,6 +136,7 @@ def test_random_labels_are_reported_as_no_better_than_the_floor(capsys):
     assert "no better than the all-positive floor" in warnings
 
 
+@pytest.mark.system
 def test_timeout_stops_after_a_complete_trial():
     study = tune_study(trials=40, timeout=0)
     assert study.val_f1 > 0.5

@@ -38,7 +38,10 @@ def list_other_runs():
 
 @pytest.mark.parametrize(
     ("fit", "workers"),
-    [(fit_and_log, 0), (fit_in_own_run, 0), pytest.param(fit_and_log, 2, marks=pytest.mark.system)],
+    [
+        (fit_and_log, 0),
+        *(pytest.param(*row, marks=pytest.mark.system) for row in [(fit_in_own_run, 0), (fit_and_log, 2)]),
+    ],
 )
 def test_logs_reach_the_run_of_their_trial(fit, workers):
     sealtune.tune(make_rows(), fit=fit, workers=workers, **SETTINGS)
