@@ -11,6 +11,7 @@ from sealtune_objectives.datasets.encoding import encode_table
 from sealtune_objectives.function.learner import fit_levels
 from sealtune_objectives.inference.encoding import encode_rows
 from sealtune_objectives.inference.model import DecisionRule, Member, Model, Parameters, Preprocessor, Schema
+from sealtune_objectives.inference.network import _find_pieces
 from sealtune_objectives.inference.predictor import Predictor
 from sealtune_objectives.inference.raw_columns import build_feature_frame
 from sealtune_objectives.problem import Fold, Problem, TableInputs
@@ -121,3 +122,11 @@ def test_digest_changes_with_threshold_weight_payload_tensor_and_code(model):
         replace_member(model, 0, parameters=replace(mlp, tensors=mlp.tensors | {"0.bias": np.float32([0.6])})),
     ]
     assert len({variant.digest for variant in variants}) == len(variants)
+
+
+def test_few_rows_find_the_same_pieces_as_many():
+    starts = np.array([[0, 1, 2, 3, 4], [0, 1, 2, 2, 2]], np.float32)
+    weights = {"embedding.starts": starts, "embedding.inputs": np.array([2, 0])}
+    inputs = np.random.default_rng(0).integers(-1, 6, (3, 40)).astype(np.float32)
+    one_at_a_time = [_find_pieces(weights, inputs[:, [row]]) for row in range(40)]
+    np.testing.assert_array_equal(np.hstack(one_at_a_time), _find_pieces(weights, inputs))

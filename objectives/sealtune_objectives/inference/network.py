@@ -16,6 +16,7 @@ first layer: see `_embed_inputs`.
 LOGIT_CORRECTION = "sealtune.tilt"
 """The key in `Weights` of the bias that class weighting added to the outputs."""
 NORM_EPSILON = 1e-5
+_MAX_BROADCAST_ROWS = 16
 _ROWS_PER_BATCH = 1024  # keeps activations in the CPU cache
 
 
@@ -52,6 +53,9 @@ def _find_pieces(weights: Weights, inputs: Array) -> Array:
     """
     knots = weights["embedding.starts"][:, 1:]
     knot_counts = (knots < knots[:, -1:]).sum(axis=1) + 1
+    if inputs.shape[1] <= _MAX_BROADCAST_ROWS:  # the loop below would cost more than its work
+        counts = (inputs[weights["embedding.inputs"], None] > knots[:, :, None]).sum(axis=1)
+        return np.asarray(np.minimum(counts, knot_counts[:, None]), np.uint8)
     order = np.argsort(-knot_counts)
     numbers, knots = inputs[weights["embedding.inputs"][order]], knots[order]
     pieces = np.zeros(numbers.shape, np.uint8)
