@@ -12,8 +12,7 @@ from sealtune.settings import Settings
 from sealtune.tuning.default_spaces import build_search_space
 from sealtune_objectives.learner import Preprocessing
 from sealtune_objectives.mlp.learner import DEFAULT_HIDDEN_SIZES, MlpLearner, prepare_inputs
-from sealtune_objectives.problem import Fold, Problem, TableInputs
-from sealtune_objectives.training.config import TrainingConfig, choose_batch_size
+from sealtune_objectives.problem import Fold, Problem, TableInputs, TrainingConfig, choose_batch_size
 
 DEFAULT_SPACE = build_search_space(Settings(target="y"), training_row_count=10_000)
 

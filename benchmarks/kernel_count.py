@@ -11,8 +11,7 @@ from torch._inductor.scheduler import NopKernelSchedulerNode
 
 from direct import make_table_learner
 from harness import run_parts
-from sealtune_objectives.mlp.compiling import GPU_OPTIONS, trace_step
-from sealtune_objectives.mlp.step import collect_tensors
+from sealtune_objectives.mlp.step import GPU_OPTIONS, collect_tensors, trace_step
 from sealtune_objectives.planning import ExecutionPlan
 
 

@@ -1,4 +1,4 @@
-"""The one protocol that tuning sees. Only the learner factory distinguishes its implementations."""
+"""The protocol through which the search trains any kind of model, and the jobs and results that it exchanges."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

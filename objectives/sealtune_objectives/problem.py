@@ -1,7 +1,7 @@
-"""The inputs of a learner, which are development rows only. There is no field for test rows."""
+"""The inputs of a learner: its settings and the development rows. There is no field for test rows."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -82,3 +82,19 @@ class TableInputs:
     """Each row's index label in the user's data, which a fit function receives as the index."""
     fitted_config: Any = None
     """The config of a preprocessor to apply, instead of fitting a new one."""
+
+
+DecayForm = Literal["l2", "decoupled"]
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    hidden: tuple[int, ...]
+    batch_size: int
+    max_epochs: int
+    decay_form: DecayForm = "l2"
+
+
+def choose_batch_size(requested: int | None, training_row_count: int) -> int:
+    default = 1024 if training_row_count > 100_000 else 256 if training_row_count > 2_000 else 128
+    return min(requested or default, training_row_count)

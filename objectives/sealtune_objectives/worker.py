@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -48,9 +48,7 @@ class Worker:
         import torch
 
         cpu = DeviceInfo("cpu", bool(torch.cpu.get_capabilities().get("avx512_bf16")), can_compile=False)
-        gpu_count = torch.cuda.device_count() if setting != "cpu" and torch.cuda.is_available() else 0
-        gpus = (f"cuda:{index}" for index in range(gpu_count))
-        return [cpu, *(probe_gpu(gpu) for gpu in gpus if setting in ("auto", "cuda", gpu))]
+        return [cpu, *iter_gpus(setting)]
 
     def preload_imports(self, has_optimizer: bool = True) -> None:
         """Import torch, and with `has_optimizer` also `torch._dynamo`, which is slow and which its optimizers need."""
@@ -91,6 +89,15 @@ def configure_torch(device: str) -> None:
     if device != "cpu":
         torch.cuda.set_device(device)
         torch.backends.cudnn.deterministic = True
+
+
+def iter_gpus(setting: str) -> Iterator[DeviceInfo]:
+    """Probe and yield each GPU that the `device` setting allows."""
+    import torch
+
+    gpu_count = torch.cuda.device_count() if setting != "cpu" and torch.cuda.is_available() else 0
+    gpus = (f"cuda:{index}" for index in range(gpu_count))
+    return (probe_gpu(gpu) for gpu in gpus if setting in ("auto", "cuda", gpu))
 
 
 def probe_gpu(device: str) -> DeviceInfo:

@@ -10,14 +10,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
 from sealtune.data.files import from_arrow, is_arrow_table
-from sealtune.data.header import format_list
 from sealtune.data.table import Origin, load_table
 from sealtune.errors import InputError
-from sealtune.settings import Settings, validate_settings
+from sealtune.settings import Settings, check_space_is_unambiguous, validate_settings
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.trials import TrialMetrics
 from sealtune.storage.workspace import Workspace
 from sealtune.tuning.unsealed import tune_unsealed
+from sealtune_objectives.formatting import format_list
 from sealtune_objectives.inference.network import Array, softmax
 
 
@@ -35,7 +35,7 @@ class SealtuneClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         hidden: The sizes of the hidden layers. Default: (96, 64).
         batch_size: The number of rows per training step. Default: 128, 256 or 1024, by the size of the data.
         max_epochs: The epoch limit for one fold.
-        space: For each hyperparameter an Optuna distribution, a pair of bounds, a list of choices or a fixed value.
+        space: For each hyperparameter an Optuna distribution, a tuple of bounds, a list of choices or a fixed value.
             Or `suggest(trial)`, which returns the params of an Optuna trial.
         device: "auto", "cpu", "cuda" (all GPUs) or "cuda:N".
         workers: The number of worker processes; 0 trains in the calling process. Default: by the workload.
@@ -90,6 +90,7 @@ class SealtuneClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         check_classification_targets(y)
         self.classes_, class_indices = np.unique(y, return_inverse=True)
 
+        check_space_is_unambiguous(self.space)
         values = {name: value for name, value in self.get_params().items() if value is not None}
         functions = FunctionRegistry(Workspace())
         values["space"] = functions.register(values.get("space", {}))

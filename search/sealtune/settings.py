@@ -5,6 +5,7 @@ import math
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -32,23 +33,6 @@ SAMPLER_NAMES = ("tpe", "random", "qmc", "grid")
 SPACE_VERSION = 2
 """Increases whenever a default range or value in tuning/default_spaces.py changes."""
 _OPTUNA_SETTINGS = ("sampler", "pruner", "callbacks", "enqueue")
-_TUNE_ONLY_SETTINGS = {
-    *_OPTUNA_SETTINGS,
-    "trials",
-    "timeout",
-    "hidden",
-    "batch_size",
-    "max_epochs",
-    "space",
-    "network",
-    "fit",
-    "encoder",
-    "weight",
-    "refit",
-    "ray",
-    "dry_run",
-    "allow_code_change",
-}
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -313,12 +297,6 @@ class SealSettings(Settings):
     def keeps_text(self) -> bool:
         return True
 
-    @model_validator(mode="after")
-    def _reject_tune_settings(self) -> Self:
-        if names := sorted(self.model_fields_set & _TUNE_ONLY_SETTINGS):
-            raise ValueError(f"only `tune` takes {', '.join(names)}")
-        return self
-
 
 def describe_changes(
     before: Mapping[str, Any], after: Mapping[str, Any], prefix: str = "", to_text: Callable[[Any], str] = repr
@@ -331,6 +309,18 @@ def describe_changes(
         f"{prefix}{key} was {format_value(before.get(key))} and is now {format_value(after.get(key))}"
         for key in changed
     ]
+
+
+def check_space_is_unambiguous(space: Any) -> None:
+    """Refuse a list of two integers. It is a range in TOML, which has no tuples, but it looks like two choices."""
+    for name, values in space.items() if isinstance(space, Mapping) else ():
+        is_pair = isinstance(values, list) and len(values) == 2
+        if is_pair and all(isinstance(value, Integral) and not isinstance(value, bool) for value in values):
+            low, high = values
+            raise InputError(
+                f"`space.{name}` is ambiguous. Write `({low}, {high})` for a range, or "
+                f"`{{'choices': [{low}, {high}]}}` for these two values."
+            )
 
 
 def read_config(path: Path) -> dict[str, Any]:

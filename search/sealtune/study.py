@@ -76,7 +76,7 @@ class Study:
     @property
     def importances(self) -> "pd.Series":
         """The permutation importance of each column (decrease in validation average precision), largest first."""
-        from sealtune.review.analysis import compute_column_importances
+        from sealtune.review.importances import compute_column_importances
 
         return compute_column_importances(self.store, load_candidate(self.store))
 

@@ -18,13 +18,11 @@ from sealtune_objectives.inference.network import compute_mlp_logits
 from sealtune_objectives.learner import Job
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.mlp.batched_networks import BatchedNetworks
-from sealtune_objectives.mlp.compiling import GPU_OPTIONS, compile_for_gpu
 from sealtune_objectives.mlp.network import unpack_parameters
-from sealtune_objectives.mlp.step import collect_tensors, orthogonalize_matrices
+from sealtune_objectives.mlp.step import GPU_OPTIONS, collect_tensors, compile_for_gpu, orthogonalize_matrices
 from sealtune_objectives.mlp.trainer import BatchedTrainer, StepMismatchError, check_step
 from sealtune_objectives.planning import ExecutionPlan
-from sealtune_objectives.problem import Fold
-from sealtune_objectives.training.config import TrainingConfig
+from sealtune_objectives.problem import Fold, TrainingConfig
 from sealtune_objectives.training.curves import map_tensors
 
 HIDDEN, SEED = (12, 8), 5
@@ -277,7 +275,7 @@ def test_a_network_trained_on_a_gpu_repeats_and_is_exported_as_numpy():
 def test_a_missing_compiler_falls_back_to_eager_training(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     options = GPU_OPTIONS | {"cpp.cxx": ("missing-compiler",), "compile_threads": 1}
-    monkeypatch.setattr("sealtune_objectives.mlp.compiling.GPU_OPTIONS", options)
+    monkeypatch.setattr("sealtune_objectives.mlp.step.GPU_OPTIONS", options)
     trainer = start_trainer(make_problem(), ExecutionPlan("cpu", 2, compiled=True), SEED)
     assert not trainer.plan.compiled
     assert "compiling failed" in trainer.plan.fallback_reason

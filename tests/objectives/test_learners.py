@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from sealtune.data.table import Origin, load_table
-from sealtune.execution.process import serialize_request
+from sealtune.execution.local_cluster import serialize_request
 from sealtune.settings import Settings
 from sealtune.splits.development import split_without_test
 from sealtune.splits.splitter import SplitOptions

@@ -14,8 +14,7 @@ from sealtune_objectives.planning import (
     choose_epochs_per_round,
     choose_gpu_worker_count,
 )
-from sealtune_objectives.problem import Fold
-from sealtune_objectives.training.config import TrainingConfig
+from sealtune_objectives.problem import Fold, TrainingConfig
 from sealtune_objectives.worker import probe_gpu
 
 CPU = DeviceInfo("cpu", has_bfloat16=True, can_compile=True)

@@ -18,7 +18,7 @@ from sklearn.metrics import f1_score
 import sealtune
 from sealtune.candidates.candidate import load_candidate
 from sealtune.candidates.extra_models import choose_holdout
-from sealtune.review.analysis import compute_param_importances
+from sealtune.review.importances import compute_param_importances
 from sealtune.review.search_diagnostics import SearchTrend
 from sealtune_objectives.inference.predictor import Predictor
 from sealtune_objectives.problem import Problem

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,7 +22,6 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import sealtune
 from sealtune.data.arrays import DatasetSource
-from sealtune.data.collate import dump_collate_fn
 from sealtune.settings import Settings
 from sealtune.splits.hashing import Digests
 from sealtune.tuning.inputs import load_sources, start_loaders
@@ -33,8 +33,7 @@ from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.learner import Job
 from sealtune_objectives.module.batches import FoldBatches
 from sealtune_objectives.module.task import Builder, Task
-from sealtune_objectives.problem import Fold, Problem
-from sealtune_objectives.training.config import TrainingConfig
+from sealtune_objectives.problem import Fold, Problem, TrainingConfig
 
 SETTINGS = {"name": "s", "trials": 1, "folds": 1, "max_epochs": 6, "batch_size": 32, "workers": 0, "quiet": True}
 SPACE = {"norm": "none", "learning_rate": 0.03, "dropout": 0.0, "weight_decay": 1e-6}
@@ -153,7 +152,7 @@ def store_collate_fn(items, collate_fn, directory, allows_data=False):
     rows = load_dataset(items, collate_fn).tensors
     StoredRows.write(directory, rows)
     return Collator(
-        json.loads(json.dumps(rows.schema)), dump_collate_fn(collate_fn, StoredRows(directory), allows_data)
+        json.loads(json.dumps(rows.schema)), store_collate_fn(collate_fn, StoredRows(directory), allows_data, Path())
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sealtune.candidates.candidate import Costs, compute_threshold, round_threshold
+from sealtune.candidates.operating_point import Costs, compute_threshold, round_threshold
 from sealtune.review.comparison import get_measure
 from sealtune.storage.selection import Rule, Selection
 from sealtune.storage.upgrades import upgrade_selection

@@ -19,7 +19,7 @@ from mlflow.environment_variables import MLFLOW_DISABLE_TELEMETRY, MLFLOW_HTTP_R
 
 import sealtune
 from sealtune.execution.cluster import WorkerFailedError
-from sealtune.execution.process import WorkerProcess
+from sealtune.execution.local_cluster import WorkerProcess
 from sealtune.storage.io import translate_storage_errors
 from sealtune.storage.workspace import Workspace
 from sealtune.tracking.store import Tracking

@@ -1,5 +1,6 @@
 """Encoded training rows, in files that the workers of one machine share by memory mapping."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,8 +8,7 @@ import numpy as np
 
 from sealtune_objectives.atomic_write import open_atomic
 from sealtune_objectives.inference.network import Array
-from sealtune_objectives.problem import Problem
-from sealtune_objectives.training.config import TrainingConfig
+from sealtune_objectives.problem import Problem, TrainingConfig
 
 _FEATURE_FILE, _TARGET_COLUMN_FILE, _TARGET_VALUE_FILE = "features.npy", "rate_columns.npy", "rates.npy"
 _WEIGHT_CLIPPING_ITERATIONS = 8
@@ -43,7 +43,7 @@ class EncodedProblem(Problem):
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.config.count_steps(self.n_training_rows)
+        return math.ceil(self.n_training_rows / self.config.batch_size)
 
 
 def compute_class_weights(problem: Problem, weight: float) -> Array:

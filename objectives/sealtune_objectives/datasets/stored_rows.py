@@ -122,11 +122,12 @@ class StoredRows:
                 name = part["name"]
                 self._items[name] = _FlatItems.open(self._paths[name].with_suffix(".bin"), part["dtype"], memmaps[name])
 
-    @staticmethod
-    def write(directory: Path, rows: IndexedRows) -> None:
+    @classmethod
+    def write(cls, directory: Path, rows: IndexedRows) -> "StoredRows":
         chunks = list(iter_chunks(rows.schema, np.arange(len(rows.source_indices))))
         (_write_items if "collation" in rows.schema else _write_arrays)(directory, rows, chunks)
         write_atomic(directory / _SCHEMA_FILE, json.dumps(rows.schema).encode())
+        return cls(directory)
 
     def __len__(self) -> int:
         return self._n_rows

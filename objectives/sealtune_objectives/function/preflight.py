@@ -30,7 +30,7 @@ from sealtune_objectives.serialization.fitted_models import PICKLE_HINT, Seriali
 from sealtune_objectives.serialization.loading_check import LoadingError, open_loading_runner, predict_with_stored_model
 from sealtune_objectives.serialization.user_code import check_not_shared, is_module
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
-from sealtune_objectives.worker import Worker
+from sealtune_objectives.worker import iter_gpus
 
 _MAX_ROWS_PER_CLASS = 10_000
 _MAX_COMPARED_ROWS = 200
@@ -109,10 +109,9 @@ def run_preflight_check(fitter: FoldFitter, job: Job, device: str, driver_pid: i
     """
     uses_new_process = os.getpid() != driver_pid
     result = _check_on_device(fitter, job, {"auto": "cpu", "cuda": "cuda:0"}.get(device, device), uses_new_process)
-    if device == "auto" and result.can_use_gpu and not result.is_pending:
-        _, *gpus = Worker().list_devices()
-        if usable := [gpu.device for gpu in gpus if not gpu.error_message]:
-            return replace(result, can_use_gpu=_check_on_device(fitter, job, usable[0], uses_new_process).can_use_gpu)
+    checks_gpu = device == "auto" and result.can_use_gpu and not result.is_pending
+    if checks_gpu and (gpu := next((gpu.device for gpu in iter_gpus(device) if not gpu.error_message), None)):
+        return replace(result, can_use_gpu=_check_on_device(fitter, job, gpu, uses_new_process).can_use_gpu)
     return result
 
 

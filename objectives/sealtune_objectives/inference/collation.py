@@ -50,13 +50,13 @@ class Collator:
             cause = f"Missing inputs: {missing}" if missing else f"`collate_fn` raised {type(error).__name__}: {error}"
             raise UnreadableInputError(f"The model expects items like those of its Dataset. {cause}.") from error
 
-    def compute_logits(self, function: Callable[[NamedArrays], Array], rows: Any) -> Iterator[Array]:
+    def map_batches(self, function: Callable[[NamedArrays], Array], rows: Any) -> Iterator[Array]:
         """Call `function` on batches of equal shapes, and yield its results in the order of `rows`."""
         collated_rows = self.iter_rows(rows)
         while chunk := list(islice(collated_rows, get_chunk_size(self.schema))):
             order = argsort_shapes(chunk)
-            logits = [function(batch) for batch in iter_uniform_batches(chunk[index] for index in order)]
-            yield np.concatenate(logits)[np.argsort(order)]
+            outputs = [function(batch) for batch in iter_uniform_batches(chunk[index] for index in order)]
+            yield np.concatenate(outputs)[np.argsort(order)]
 
     def iter_rows(self, rows: Any) -> Iterator[NamedArrays]:
         """Yield the model inputs of each of `rows`. A row that has the inputs that `collate_fn` adds is collated."""

@@ -28,7 +28,7 @@ class Encoder:
     def encode_rows(self, rows: Any) -> Array:
         """Return float32 features `[row, feature]` of `rows`, in any form that the model accepts."""
         if self._collator:
-            batches = list(self._collator.compute_logits(self.encode_batch, rows))
+            batches = list(self._collator.map_batches(self.encode_batch, rows))
         else:
             tensors = TensorRows(rows, n_inputs=len(self.schema["parts"]))
             chunks = map(tensors.take, iter_chunks(self.schema, np.arange(len(tensors))))

@@ -38,7 +38,7 @@ class Schema:
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """A transformation fitted on development rows. `kind` selects its function in `preprocessors.py`."""
+    """A transformation fitted on development rows. `kind` selects its branch of `iter_member_inputs`."""
 
     kind: PreprocessorKind
     config: Any

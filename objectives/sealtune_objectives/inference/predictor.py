@@ -58,7 +58,7 @@ class Predictor:
             rows = self.encode_rows(rows)
         chunks = [np.zeros((0, len(schema.classes)), np.float32)]
         if self._collator:
-            chunks += self._collator.compute_logits(self._compute_mean_logits, rows)
+            chunks += self._collator.map_batches(self._compute_mean_logits, rows)
         else:
             chunks += self.map_chunks(self._compute_mean_logits, iter_typed_chunks(schema, rows))
         logits = np.concatenate(chunks, dtype=np.float32)

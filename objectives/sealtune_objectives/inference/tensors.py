@@ -44,7 +44,7 @@ class ItemFormat(TypedDict):
 
 
 class Collation(TypedDict):
-    """Is present in the schema of a model with a `collate_fn`."""
+    """The part of a schema that only a model with a `collate_fn` has."""
 
     item_format: ItemFormat
 

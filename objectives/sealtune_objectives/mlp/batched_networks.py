@@ -13,7 +13,6 @@ from sealtune_objectives.inference.model import Parameters
 from sealtune_objectives.inference.network import Array, compute_mlp_logits
 from sealtune_objectives.learner import FoldModel, Job
 from sealtune_objectives.mlp.basis import Basis
-from sealtune_objectives.mlp.compiling import capture_cuda_graph, compile_for_gpu
 from sealtune_objectives.mlp.inputs import Batches, DeviceBasis, DeviceTable, Epoch, build_network_inputs
 from sealtune_objectives.mlp.network import (
     AXES,
@@ -34,7 +33,9 @@ from sealtune_objectives.mlp.step import (
     ParameterRoles,
     State,
     build_targets,
+    capture_cuda_graph,
     collect_tensors,
+    compile_for_gpu,
     train_step,
 )
 from sealtune_objectives.planning import ExecutionPlan

@@ -18,8 +18,7 @@ from sealtune_objectives.learner import (
 )
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan, choose_epochs_per_round
-from sealtune_objectives.problem import Problem
-from sealtune_objectives.training.config import TrainingConfig
+from sealtune_objectives.problem import Problem, TrainingConfig
 
 DEFAULT_HIDDEN_SIZES = (96, 64)
 _TYPICAL_EPOCHS = 16

@@ -1,14 +1,17 @@
 """The training step of all slots. One definition serves eager and compiled execution, on CPU and CUDA.
 
 The step updates its tensors in place and never synchronizes with the host. Its optimizer is Muon for the hidden weight
-matrices, and Adam with per-tensor step sizes for the rest.
+matrices, and Adam with per-tensor step sizes for the rest. On a GPU, Inductor fuses it and a CUDA graph replays it.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from sealtune_objectives.mlp.inputs import Batch, DeviceBasis, build_network_inputs
 from sealtune_objectives.mlp.network import (
@@ -26,6 +29,7 @@ from sealtune_objectives.mlp.network import (
     unpack_parameters,
 )
 from sealtune_objectives.training.curves import cross_entropy, map_tensors
+from sealtune_objectives.user_errors import get_first_line
 
 BETA1, BETA2, EPSILON = 0.9, 0.99, 1e-8
 MUON_RATE = 0.4  # multiplied by the learning rate and the square root of the matrix's larger dimension
@@ -228,3 +232,60 @@ def _update_average(state: State, rate: Tensor, norms: list[Norm], hidden_layers
             if norm.axis == ROW_AXIS:
                 statistics = torch.cat([batch_statistics.mean, batch_statistics.variance], dim=2).to(average.dtype)
                 average[norm.slots].lerp_(statistics, weight[norm.slots])
+
+
+GPU_OPTIONS: dict[str, Any] = {
+    "size_asserts": False,
+    # Recomputing an activation is cheaper than writing it out and reading it back.
+    "realize_reads_threshold": 20,
+    "realize_opcount_threshold": 200,
+    "realize_acc_reads_threshold": 40,
+    "deterministic": True,  # otherwise the settings of a reduction, and so its rounding, are chosen by timing
+    "force_pointwise_cat": True,  # one launch, and not one for each part
+}
+
+
+class CompilationError(Exception):
+    """Triton or a compiler is missing or does not work, or the cache cannot be written."""
+
+
+def trace_step(call: partial[None]) -> GraphModule:
+    """Trace a call that has only keyword arguments. The graph takes its tensors, and all else becomes constant."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def call_with_tensors(*tensors: Tensor) -> tuple[()]:
+        remaining = iter(tensors)
+        call.func(**map_tensors(lambda _: next(remaining), call.keywords))
+        return ()
+
+    return make_fx(call_with_tensors, tracing_mode="fake")(*collect_tensors(call.keywords))
+
+
+def compile_for_gpu(call: partial[None]) -> Callable[[], object]:
+    """Compile `call` with Inductor. The result stays bound to the call's tensors, which only change in place."""
+    from torch._dynamo.exc import ShortenTraceback  # the base class of backend failures, including a missing Triton
+    from torch._inductor import compile as compile_graph
+
+    tensors = collect_tensors(call.keywords)
+    try:
+        compiled: Any = compile_graph(trace_step(call), list(tensors), options=GPU_OPTIONS)
+        compiled(*tensors)
+    except (ShortenTraceback, OSError) as error:
+        raise CompilationError(get_first_line(error) or type(error).__name__) from error
+    return partial(compiled, *tensors)
+
+
+def capture_cuda_graph(step: Callable[[], object], rewind: Callable[[], object]) -> Callable[[], object]:
+    """Capture `step` on the current device. `rewind` resets the batch index, since an epoch may have one batch."""
+    # cuBLAS must be initialized before the capture, and not on the default stream.
+    warmup_stream = torch.cuda.Stream()
+    warmup_stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(warmup_stream):
+        for _ in range(3):
+            rewind()
+            step()
+    torch.cuda.current_stream().wait_stream(warmup_stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay

@@ -16,7 +16,7 @@ from sealtune_objectives.datasets.encoded_problem import EncodedProblem
 from sealtune_objectives.learner import EpochReport, FoldResult, Job
 from sealtune_objectives.mlp.basis import Basis
 from sealtune_objectives.mlp.batched_networks import BatchedNetworks
-from sealtune_objectives.mlp.compiling import CompilationError
+from sealtune_objectives.mlp.step import CompilationError
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.training.curves import map_tensors
 from sealtune_objectives.training.early_stopping import CURVE_NAMES, RunningJob

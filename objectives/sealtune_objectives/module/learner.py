@@ -33,9 +33,8 @@ from sealtune_objectives.learner import (
 )
 from sealtune_objectives.module.task import Builder, EncodedRows, LoopSettings, Task
 from sealtune_objectives.planning import DeviceInfo, ExecutionPlan
-from sealtune_objectives.problem import Fold, LearnerError, Problem
+from sealtune_objectives.problem import Fold, LearnerError, Problem, TrainingConfig
 from sealtune_objectives.serialization.pickled_models import decode_pickle, encode_pickle, get_pickle_path
-from sealtune_objectives.training.config import TrainingConfig
 
 _SECONDS_PER_STEP, _SECONDS_PER_ELEMENT, _TYPICAL_EPOCHS = 2e-3, 5e-8, 35
 _OUTPUT_COUNT_FILE = "output_count"

@@ -16,8 +16,7 @@ from sealtune_objectives.inference.model import MemberKind, Parameters
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.tensors import NamedArrays, Structure, unflatten_inputs
 from sealtune_objectives.learner import Job, LoadFunctions, Params
-from sealtune_objectives.problem import Fold, Problem
-from sealtune_objectives.training.config import TrainingConfig
+from sealtune_objectives.problem import Fold, Problem, TrainingConfig
 
 _MAX_ELEMENTS_PER_CHUNK = 4_000_000
 _EXAMPLE_ROW_COUNT = 5

@@ -1,4 +1,4 @@
-"""Classification metrics and their formatting. Binary ones describe class 1, and the others are macro averages."""
+"""Classification metrics. Binary ones describe class 1, and the others are macro averages."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -132,17 +132,3 @@ def compute_trivial_f1(labels: Array, n_classes: int) -> float:
     """Return the F1 of predicting every row positive if binary, otherwise of guessing by class frequency."""
     positive_rate = float(np.mean(labels == 1))
     return 2 * positive_rate / (1 + positive_rate) if n_classes == 2 else 1 / n_classes
-
-
-def format_number(value: float, digits: int = 3) -> str:
-    """Format `value` with thousands separators, and `digits - 1` decimals unless it is an integer.
-
-    Such a value may be an amount of money. Magnitudes below 1 or from 1e15 get `digits` significant digits instead.
-    """
-    if not 1 <= abs(value) < 1e15:
-        return f"{value:.{digits}g}"
-    return f"{value:,.0f}" if value == round(value) else f"{value:,.{digits - 1}f}"
-
-
-def get_f1_name(class_count: int) -> str:
-    return "F1" if class_count == 2 else "macro F1"

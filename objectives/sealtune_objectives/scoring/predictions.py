@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import BaseModel
 
+from sealtune_objectives.formatting import format_number, get_f1_name
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.scoring.metrics import (
     compute_metrics,
     confusion_matrix,
     count_positives,
+    f1_score,
     find_undefined_metrics,
-    format_number,
-    get_f1_name,
 )
-from sealtune_objectives.scoring.uncertainty import compute_f1_interval
+from sealtune_objectives.scoring.uncertainty import Difference, compute_f1_difference, compute_f1_interval
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,13 +88,31 @@ class Predictions:
         """The log odds of the positive class. Defined for two classes only."""
         return np.asarray(self.logits[:, 1] - self.logits[:, 0])
 
+    @property
+    def confusion(self) -> Array:
+        return confusion_matrix(self.labels, self.predicted, self.n_classes)
+
+    @property
+    def f1(self) -> float:
+        return f1_score(self.confusion)
+
+    @property
+    def f1_interval(self) -> tuple[float, float]:
+        return compute_f1_interval(self.labels, self.predicted, self.n_classes, self.clusters)
+
+    def compute_gain(self, other: "Predictions", best_of: int = 1) -> Difference:
+        """Return the paired F1 difference. `best_of` is the number of models from which this one was selected."""
+        return compute_f1_difference(
+            self.labels, self.predicted, other.predicted, self.n_classes, self.clusters, best_of
+        )
+
     def compute_metrics(self) -> Metrics:
         return Metrics(
             **compute_metrics(self.labels, self.logits, self.predicted),
-            f1_interval=compute_f1_interval(self.labels, self.predicted, self.n_classes, self.clusters),
+            f1_interval=self.f1_interval,
             rows=len(self.labels),
             positives=count_positives(self.labels, self.n_classes),
-            confusion=confusion_matrix(self.labels, self.predicted, self.n_classes).tolist(),
+            confusion=self.confusion.tolist(),
         )
 
     def compute_slice_metrics(self, column: "pd.Series") -> dict[str, SliceMetrics]:

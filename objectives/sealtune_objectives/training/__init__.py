@@ -1,1 +1,1 @@
-"""Code that the learners share: stored inputs, early stopping and export."""
+"""Code that the learners share: early stopping, curves, checkpoints and the sequential trainer."""

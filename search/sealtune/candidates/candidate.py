@@ -1,6 +1,5 @@
-"""The candidate that a selection describes: its trials, model, validation predictions and threshold."""
+"""The candidate that a selection describes: its trials, its model and its validation predictions."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from optuna.trial import FrozenTrial
 
+from sealtune.candidates.operating_point import compute_threshold, round_threshold, validate_rule
 from sealtune.candidates.sources import TREES, Source, build_model, list_ensemble_sources, load_validation_outputs
 from sealtune.errors import InputError, SealtuneError
 from sealtune.storage.claims import Claim
@@ -17,9 +17,8 @@ from sealtune.storage.study_store import DevelopmentRows, StudyStore
 from sealtune.storage.trials import is_feasible
 from sealtune.tracking.store import redact_secrets
 from sealtune_objectives.inference.model import DecisionRule, Model
-from sealtune_objectives.inference.network import Array, predict_classes
+from sealtune_objectives.inference.network import Array
 from sealtune_objectives.scoring.decision import offsets_to_threshold, threshold_to_offsets
-from sealtune_objectives.scoring.metrics import Ranking
 from sealtune_objectives.scoring.predictions import Metrics, Predictions
 
 
@@ -43,7 +42,7 @@ class Candidate:
         return self.selection.tested_digest is not None
 
     @property
-    def _refit_name(self) -> str:
+    def refit_name(self) -> str:
         return "final fit" if self.is_final else "refit"
 
     @property
@@ -60,14 +59,14 @@ class Candidate:
     def name(self) -> str:
         """A short name for its runs and its logged model in MLflow."""
         name = "ensemble" if self.selection.ensemble else f"trial {self.trial.number}"
-        return f"{name} {self._refit_name}" if self.is_refit else name
+        return f"{name} {self.refit_name}" if self.is_refit else name
 
     @property
     def params(self) -> dict[str, Any]:
         """The params of its runs and its logged model in MLflow."""
         params = {"members": self.describe_sources()} if self.selection.ensemble else dict(self.trial.params)
         return (
-            params | {"val_metrics_from": f"the fold models, not this {self._refit_name}"} if self.is_refit else params
+            params | {"val_metrics_from": f"the fold models, not this {self.refit_name}"} if self.is_refit else params
         )
 
     @cached_property
@@ -93,7 +92,10 @@ class Candidate:
 
     @cached_property
     def rounded_threshold(self) -> float | None:
-        return None if self.threshold is None else round_threshold(self.threshold, self.out_of_fold_logits)
+        """The threshold as every page prints it: the user's own number, or the shortest equivalent one."""
+        if self.threshold is None:
+            return None
+        return self.selection.rule.threshold or round_threshold(self.threshold, self.out_of_fold_logits)
 
     @cached_property
     def predictions(self) -> Predictions:
@@ -115,7 +117,7 @@ class Candidate:
         return f"the ensemble of {trials}{trees}" if self.selection.ensemble else trials
 
     def describe_model(self) -> str:
-        return f"the {self._refit_name} of {self.describe_sources()}" if self.is_refit else self.describe_sources()
+        return f"the {self.refit_name} of {self.describe_sources()}" if self.is_refit else self.describe_sources()
 
     def describe_operating_point(self) -> str:
         rule = self.selection.rule
@@ -225,89 +227,6 @@ def _find_trial(study_name: str, sorted_trials: list[FrozenTrial], number: int) 
     raise InputError(f"Trial {number} is not a complete trial of {study_name!r}. The best are {best_numbers}.")
 
 
-_MAX_LOG_ODDS = 30
-
-
-@dataclass(frozen=True)
-class Costs:
-    """The total error cost of the model, of predicting every row positive, and of predicting every row negative."""
-
-    model: float
-    flag_everyone: float
-    flag_no_one: float
-
-    @classmethod
-    def from_confusion(cls, confusion: list[list[int]], false_alarm_cost: float, miss_cost: float) -> "Costs":
-        (true_negatives, false_positives), (false_negatives, true_positives) = confusion
-        return cls(
-            model=false_positives * false_alarm_cost + false_negatives * miss_cost,
-            flag_everyone=(true_negatives + false_positives) * false_alarm_cost,
-            flag_no_one=(false_negatives + true_positives) * miss_cost,
-        )
-
-    def describe(self) -> str:
-        return (
-            f"{self.model:,.2f}, against {self.flag_everyone:,.2f} for predicting every row positive and "
-            f"{self.flag_no_one:,.2f} for every row negative"
-        )
-
-
-def compute_threshold(rule: Rule, predictions: Predictions) -> float:
-    """Return the threshold for `rule`, which must not be the default rule: the search tunes that threshold."""
-    if rule.threshold is not None:
-        return rule.threshold
-    ranking = Ranking.from_scores(predictions.log_odds, predictions.labels == 1)
-    if rule.costs:
-        return _find_min_cost_threshold(ranking, *rule.costs)
-    return float(compute_cut_thresholds(ranking)[_find_operating_point(ranking, rule)])
-
-
-def compute_cut_thresholds(ranking: Ranking) -> Array:
-    """Return, for each log-odds score of `ranking`, the probability midway to the next lower score."""
-    scores = ranking.thresholds.astype(np.float64)
-    return _to_probability((scores + np.append(scores[1:], scores[-1] - 1)) / 2)
-
-
-def round_threshold(threshold: float, logits: Array) -> float:
-    """Round `threshold` to the fewest digits that keep all predictions, so that it can be passed to `select`."""
-    predicted = predict_classes(logits, threshold_to_offsets(threshold))
-    for digits in range(3, 17):
-        rounded = float(f"{threshold:.{digits}g}")
-        if rounded < 1 and np.array_equal(predict_classes(logits, threshold_to_offsets(rounded)), predicted):
-            return rounded
-    return threshold
-
-
-def _find_min_cost_threshold(ranking: Ranking, false_alarm_cost: float, miss_cost: float) -> float:
-    positives = ranking.true_positives[-1]
-    costs = false_alarm_cost * ranking.false_positives + miss_cost * (positives - ranking.true_positives)
-    if miss_cost * positives < costs.min():  # predicting every row negative costs least
-        return float(_to_probability(ranking.thresholds[0].astype(np.float64) + 0.5))
-    return float(compute_cut_thresholds(ranking)[costs.argmin()])
-
-
-def _find_operating_point(ranking: Ranking, rule: Rule) -> int:
-    """Return the index with the highest recall at `min_precision`, or the highest precision at `min_recall`."""
-    is_feasible = (ranking.precision >= (rule.min_precision or 0)) & (ranking.recall >= (rule.min_recall or 0))
-    if not is_feasible.any():
-        best = int(np.lexsort((ranking.recall, ranking.precision))[-1])
-        raise InputError(
-            f"No threshold reaches `min_precision={rule.min_precision}` on validation. The most reachable is "
-            f"{np.floor(ranking.precision[best] * 1000) / 1000:.3f}, at recall {ranking.recall[best]:.3f}."
-        )
-    objective, tie_break = (
-        (ranking.recall, ranking.precision) if rule.min_precision else (ranking.precision, ranking.recall)
-    )
-    return int(np.lexsort((tie_break, objective, is_feasible))[-1])
-
-
-def _to_probability(log_odds: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-np.clip(log_odds, -_MAX_LOG_ODDS, _MAX_LOG_ODDS))))
-
-
-_COST_NAMES = ("false_alarm_cost", "miss_cost")
-
-
 def select_candidate(study: StudyStore, trial: int | None, ensemble: bool, rule: Rule) -> Candidate:
     """Return the candidate for the arguments of `select`. A rule alone keeps an earlier `trial` or `ensemble`.
 
@@ -317,7 +236,7 @@ def select_candidate(study: StudyStore, trial: int | None, ensemble: bool, rule:
     if stored.tested_digest and trial is None and not ensemble and rule.is_default:
         return load_candidate(study, stored.model_copy(update={"tested_digest": None}))
     if not rule.is_default:
-        _validate_rule(rule, len(study.manifest.classes))
+        validate_rule(rule, len(study.manifest.classes))
         if trial is None and not ensemble:
             trial, ensemble = stored.trial, stored.ensemble
     if ensemble and trial is not None:
@@ -329,19 +248,3 @@ def select_candidate(study: StudyStore, trial: int | None, ensemble: bool, rule:
             f"Run `tune` again with more `trials`."
         )
     return apply_rule(candidate, rule)
-
-
-def _validate_rule(rule: Rule, n_classes: int) -> None:
-    values = rule.model_dump(exclude_none=True)
-    if len(values) > 1 and tuple(values) != _COST_NAMES:
-        raise InputError(f"Pass only one threshold rule, got {', '.join(f'`{name}`' for name in values)}.")
-    for name, value in values.items():
-        if n_classes > 2:
-            raise InputError(f"`{name}` needs two classes, but this study has {n_classes}.")
-        if name in _COST_NAMES:
-            if rule.costs is None:
-                raise InputError("Pass both `false_alarm_cost` and `miss_cost`: their ratio determines the threshold.")
-            if not 0 < value < math.inf:
-                raise InputError(f"`{name}` must be a finite number above 0, got {value}.")
-        elif not (0 < value < 1 or (value == 1 and name != "threshold")):
-            raise InputError(f"`{name}` must lie between 0 and 1, got {value}.")

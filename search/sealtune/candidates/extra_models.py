@@ -3,17 +3,14 @@
 import shutil
 import tempfile
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from sealtune.candidates.candidate import Candidate
 from sealtune.candidates.sources import TREES, Source, get_trial_params
-from sealtune.data.roles import find_text_columns
-from sealtune.data.table import check_weights
+from sealtune.candidates.training_rows import TrainingRows
 from sealtune.errors import InputError, RefusedError, SealtuneError
 from sealtune.execution.cluster import Cluster, make_runner
 from sealtune.execution.local_cluster import open_cluster
@@ -24,7 +21,6 @@ from sealtune.storage import upgrades
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trial_file import ExtraModelRecord, RefitRecord, TrialOutputs
 from sealtune.storage.trials import CODE_DIGEST_ATTR, TrialMetrics
-from sealtune.tuning.encoder import encode_rows, load_encoder
 from sealtune.tuning.inputs import start_loaders
 from sealtune.tuning.learners import (
     compute_refit_epoch_count,
@@ -36,80 +32,12 @@ from sealtune.tuning.learners import (
 from sealtune.tuning.progress import Reporter
 from sealtune.tuning.resume_checks import CodeChangedError, get_code_digest, load_checked_learner
 from sealtune_objectives.datasets.loaders import AugmentedRows
-from sealtune_objectives.datasets.stored_rows import ArrayInputs, IndexedRows, Inputs, ItemRows, StoredRows
 from sealtune_objectives.function.fitting import HoldoutRequiredError
-from sealtune_objectives.inference.cells import convert_to_floats
-from sealtune_objectives.inference.encoder import convert_table
 from sealtune_objectives.inference.model import Preprocessor
-from sealtune_objectives.inference.network import Array
-from sealtune_objectives.inference.reading import read_rows
-from sealtune_objectives.inference.tensors import TensorRows
 from sealtune_objectives.learner import FoldModel, FoldResult, Job, Learner, Params, TrialModels
 from sealtune_objectives.planning import WorkloadEstimate
-from sealtune_objectives.problem import RAW_DIRECTORY, TENSOR_DIRECTORY, Fold, Problem, TableInputs
+from sealtune_objectives.problem import Fold, Problem, TableInputs
 from sealtune_objectives.scoring.out_of_fold import OutOfFoldPredictions
-
-
-@dataclass(frozen=True)
-class TrainingRows:
-    problem: Problem
-    frame: pd.DataFrame
-    """Its index holds the rows' positions in the study's full table."""
-    row_labels: pd.Index | None
-    directory: Path
-    """Holds the rows in `TENSOR_DIRECTORY`, if the learner takes tensors."""
-
-    @classmethod
-    def from_study(cls, study: StudyStore) -> "TrainingRows":
-        return cls(study.problem, study.load_development_frame(), study.load_row_labels(), study.path)
-
-    @property
-    def positions(self) -> Array:
-        return np.asarray(self.frame.index)
-
-    def add_spent_rows(self, study: StudyStore, directory: Path, device: str, reporter: Reporter) -> "TrainingRows":
-        """Return these rows followed by the study's test rows. Tensors are written to `directory`."""
-        from sealtune.guard.evaluation import load_spent_rows  # imports MLflow
-
-        spent, settings = load_spent_rows(study), study.manifest.settings
-        frame, weights = pd.concat([self.frame, spent.frame]), None
-        if settings.weight:
-            check_weights(frame[settings.weight])
-            weights = convert_to_floats(frame[settings.weight])
-        labels = np.concatenate([self.problem.labels, spent.labels])
-        clusters = np.concatenate([self.problem.clusters, self.problem.clusters.max() + 1 + spent.clusters])
-        tensors: tuple[Any, Array] | None = spent.tensors
-        if settings.encoder:
-            rows, indices = spent.tensors or _store_encoder_rows(study, spent.frame, directory / RAW_DIRECTORY)
-            with translate_learner_errors():
-                features = encode_rows(study.path, rows, indices, device, directory / "cache", reporter)
-            tensors = TensorRows(features), np.arange(len(features))
-        if tensors:
-            stored = StoredRows(study.path / TENSOR_DIRECTORY)
-            all_rows = IndexedRows.from_sources(stored.schema, [(stored, np.arange(len(stored))), tensors])
-            StoredRows.write(directory / TENSOR_DIRECTORY, all_rows)
-        row_labels = None if self.row_labels is None else self.row_labels.append(spent.row_labels)
-        problem = replace(self.problem, labels=labels, clusters=clusters, weights=weights)
-        return TrainingRows(problem, frame, row_labels, directory)
-
-    def load_inputs(self, study: StudyStore, is_standardized: bool, fitted_config: Any) -> Inputs:
-        preprocessing = study.load_preprocessing()
-        if preprocessing.input_kind == "tensors":
-            return ArrayInputs(StoredRows(self.directory / TENSOR_DIRECTORY), is_standardized, fitted_config)
-        schema = preprocessing.input_schema
-        frame = read_rows(schema, self.frame)
-        return TableInputs(frame, schema, find_text_columns(frame, schema), self.row_labels, fitted_config)
-
-
-def _store_encoder_rows(study: StudyStore, frame: pd.DataFrame, directory: Path) -> tuple[StoredRows, Array]:
-    """Store rows of a table as the inputs of the study's encoder."""
-    options = load_encoder(study.path).options
-    collation, indices = options["inputs"].get("collation"), np.arange(len(frame))
-    rows = convert_table(read_rows(options["table"], frame), bool(collation))
-    source = ItemRows(rows, collation["item_format"]) if collation else TensorRows(rows)
-    StoredRows.write(directory, IndexedRows.from_sources(options["inputs"], [(source, indices)]))
-    return StoredRows(directory), indices
-
 
 _HOLDOUT_PARTS, _MIN_HOLDOUT_FRACTION = 10, 0.09
 _MAX_REFERENCE_ROWS = 500

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+import sealtune
 from sealtune.cli.running import JsonErrorGroup, run_command
 from sealtune.errors import InputError
 
@@ -120,10 +121,8 @@ def tune(
 ) -> None:
     """Search for the best regularization, or resume the study of this name."""
     with run_command(as_json, "Finished trials are kept; run the same command again to resume.") as print_result:
-        from sealtune import api
-
         arguments = {key: value for key, value in context.params.items() if key != "as_json" and value not in ((), [])}
-        outcome = api.tune(**arguments)
+        outcome = sealtune.tune(**arguments)
         from sealtune.cli import views
 
         print_result(*views.build_tune_view(outcome))
@@ -137,17 +136,16 @@ def status(
 ) -> None:
     """List the studies here, or show one study's leaderboard and the state of its test set."""
     with run_command(as_json) as print_result:
-        from sealtune import Study, studies
         from sealtune.cli import views
 
         if features and study is None:
             raise InputError("--features requires a study name.")
         if study is None:
-            print_result(*views.build_studies_view(studies()))
+            print_result(*views.build_studies_view(sealtune.studies()))
         elif features:
-            print_result(*views.build_features_view(Study(study)))
+            print_result(*views.build_features_view(sealtune.Study(study)))
         else:
-            print_result(*views.build_study_view(Study(study), with_leaderboard=True))
+            print_result(*views.build_study_view(sealtune.Study(study), with_leaderboard=True))
 
 
 @app.command()
@@ -157,10 +155,10 @@ def compare(
 ) -> None:
     """Compare studies on the validation rows that they share, and show what differs between them."""
     with run_command(as_json) as print_result:
-        import sealtune.study
         from sealtune.cli.views import build_comparison_view
+        from sealtune.study import compare_studies
 
-        print_result(*build_comparison_view(sealtune.study.compare_studies(studies)))
+        print_result(*build_comparison_view(compare_studies(studies)))
 
 
 @app.command()
@@ -185,9 +183,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page about a study."""
     with run_command(as_json) as print_result:
-        from sealtune import Study
-
-        path = Study(study).report(output, slice_by)
+        path = sealtune.Study(study).report(output, slice_by)
         print_result({"study": study, "report": str(path)}, [f"Wrote {path}"])
 
 
@@ -206,10 +202,9 @@ def select(
 ) -> None:
     """Choose a trial, the ensemble or an operating point. With no flags, undo the choice."""
     with run_command(as_json) as print_result:
-        from sealtune import Study
         from sealtune.cli import views
 
-        loaded_study = Study(study)
+        loaded_study = sealtune.Study(study)
         loaded_study.select(
             trial,
             ensemble=ensemble,
@@ -227,10 +222,9 @@ def select(
 def run_test(study: StudyName, as_json: Json = False) -> None:
     """Score the model on the sealed rows. This works once."""
     with run_command(as_json, "Run the same command again: the same model may finish its test.") as print_result:
-        from sealtune import Study
         from sealtune.cli import views
 
-        loaded_study = Study(study)
+        loaded_study = sealtune.Study(study)
         print_result(*views.build_test_view(loaded_study, loaded_study.claim_test()))
 
 
@@ -238,10 +232,9 @@ def run_test(study: StudyName, as_json: Json = False) -> None:
 def finalize(study: StudyName, allow_code_change: AllowCodeChange = None, as_json: Json = False) -> None:
     """After the test, train the tested recipe once more, on the development and test rows."""
     with run_command(as_json, "Run the same command again to continue.") as print_result:
-        from sealtune import Study
         from sealtune.cli import views
 
-        loaded_study = Study(study)
+        loaded_study = sealtune.Study(study)
         loaded_study.finalize(allow_code_change=bool(allow_code_change))
         print_result(*views.build_study_view(loaded_study, with_leaderboard=False))
 
@@ -257,10 +250,9 @@ def promote(
 ) -> None:
     """Register the model. It becomes champion if it beats the current one, or ties and has newer data."""
     with run_command(as_json) as print_result:
-        from sealtune import Study
         from sealtune.cli import views
 
-        promotion = Study(study).promote(model, replace=replace, require_tested=require_tested, min_f1=min_f1)
+        promotion = sealtune.Study(study).promote(model, replace=replace, require_tested=require_tested, min_f1=min_f1)
         print_result(*views.build_promotion_view(promotion))
 
 
@@ -268,10 +260,9 @@ def promote(
 def rollback(name: Annotated[str, Argument(help="The registered model.")], as_json: Json = False) -> None:
     """Move the champion alias back to the previous champion."""
     with run_command(as_json) as print_result:
-        from sealtune import api
         from sealtune.cli import views
 
-        print_result(*views.build_promotion_view(api.rollback(name)))
+        print_result(*views.build_promotion_view(sealtune.rollback(name)))
 
 
 @app.command()
@@ -282,12 +273,11 @@ def delete(
 ) -> None:
     """Delete a study and its files. Registered models are kept, and a spent test stays spent."""
     with run_command(as_json) as print_result:
-        from sealtune import Study
         from sealtune.cli import views
         from sealtune.lifecycle.delete import open_for_deletion
         from sealtune.storage.workspace import Workspace
 
-        loaded_study = Study(open_for_deletion(Workspace(), study))
+        loaded_study = sealtune.Study(open_for_deletion(Workspace(), study))
         if not yes and not _ask_confirmation(f"Permanently delete {study!r}, its trials and unregistered models?"):
             raise InputError("Nothing was deleted. Pass --yes to skip the confirmation.")
         print_result(*views.build_deletion_view(study, loaded_study.delete()))

@@ -10,15 +10,17 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from sealtune.candidates.candidate import Costs, load_candidate, sort_trials
+from sealtune.candidates.candidate import load_candidate, sort_trials
+from sealtune.candidates.operating_point import Costs
 from sealtune.guard.status import get_test_status
 from sealtune.review.description import get_column_roles
 from sealtune.review.messages import VerbatimText, replace_keywords
-from sealtune.review.summary import LeaderboardEntry, Summary, describe_status, format_value
+from sealtune.review.summary import LeaderboardEntry, Summary, describe_status
 from sealtune.storage.claims import Claim
 from sealtune.study import Study
 from sealtune.tracking.ui import FINAL_TEST_LABEL
 from sealtune.tuning.progress import escape_control_characters
+from sealtune_objectives.formatting import format_value, truncate_text
 from sealtune_objectives.scoring.metrics import compute_class_f1
 from sealtune_objectives.scoring.predictions import Metrics
 
@@ -250,11 +252,7 @@ def _build_differences_table(comparison: "Comparison") -> Any:
     rows = []
     for topic, differences in comparison.differences.items():
         for name, values in list(differences.items())[:_MAX_ROWS_PER_TOPIC]:
-            rows.append([topic, name, *(_truncate_value(values[study] or "-") for study in names)])
+            rows.append([topic, name, *(truncate_text(values[study] or "-", _MAX_VALUE_LENGTH) for study in names)])
         if len(differences) > _MAX_ROWS_PER_TOPIC:
             rows.append([topic, f"and {len(differences) - _MAX_ROWS_PER_TOPIC} more, which --json lists"])
     return build_table(["what differs", "", *names], rows)
-
-
-def _truncate_value(value: str) -> str:
-    return value if len(value) <= _MAX_VALUE_LENGTH else f"{value[: _MAX_VALUE_LENGTH - 1]}…"

@@ -5,11 +5,13 @@ import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sealtune.errors import InputError
+from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.datasets.stored_rows import StoredRows, list_items
 from sealtune_objectives.inference.cells import UnreadableInputError
 from sealtune_objectives.inference.collation import build_item, split_batch
@@ -30,12 +32,19 @@ from sealtune_objectives.inference.tensors import (
     split_item,
 )
 from sealtune_objectives.problem import LearnerError
-from sealtune_objectives.serialization.pickled_models import DATA_HINT, DataInPickleError, dump_by_value
+from sealtune_objectives.serialization.pickled_models import (
+    DATA_HINT,
+    DataInPickleError,
+    decode_pickle,
+    dump_by_value,
+    encode_pickle,
+)
 from sealtune_objectives.serialization.user_code import Snapshot
 from sealtune_objectives.user_errors import describe_error
 
 CollateFunction = Callable[[list[Any]], Any]
 _CHECKED_BATCH_SIZE, _CHECKED_BATCH_COUNT = 8, 32
+_FILE_NAME = "collate_fn.json"
 _MAX_SAMPLED_TEXTS = 5000
 
 
@@ -110,7 +119,7 @@ def infer_collated_schema(
     )
 
 
-def dump_collate_fn(function: CollateFunction, rows: StoredRows, allows_data: bool) -> Parameters:
+def store_collate_fn(function: CollateFunction, rows: StoredRows, allows_data: bool, directory: Path) -> Parameters:
     """Pickle `function` by value. Unless `allows_data`, raise `InputError` if it refers to data, such as `rows`."""
     item_format = rows.schema["collation"]["item_format"]
     sample = list_items(rows.take(np.arange(min(len(rows), _MAX_SAMPLED_TEXTS))))
@@ -118,11 +127,17 @@ def dump_collate_fn(function: CollateFunction, rows: StoredRows, allows_data: bo
     row_texts = {str(json.loads(item[name].tobytes())) for item in sample for name in names}
     try:
         call = partial(copy_function(function), [build_item(item_format, sample[0], 0)])
-        return dump_by_value(function, call, {}, None if allows_data else row_texts)
+        stored = dump_by_value(function, call, {}, None if allows_data else row_texts)
     except DataInPickleError as error:
         raise InputError(f"`collate_fn` cannot be stored with the model, because {error}. {DATA_HINT}.") from None
     except Exception as error:
         raise InputError(f"`collate_fn` cannot be pickled for the stored model: {describe_error(error)}") from None
+    write_atomic(directory / _FILE_NAME, encode_pickle(stored).encode())
+    return stored
+
+
+def read_collate_fn(directory: Path) -> Parameters | None:
+    return decode_pickle((directory / _FILE_NAME).read_text()) if (directory / _FILE_NAME).exists() else None
 
 
 def copy_function(function: CollateFunction) -> CollateFunction:

@@ -1,4 +1,4 @@
-"""Open a table in any supported format. Cells of text formats remain strings until `kinds` infers their type."""
+"""Open a table in any supported format. Cells of text formats remain strings until `columns.py` infers their type."""
 
 import codecs
 import csv
@@ -20,9 +20,10 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from sealtune.data.delimited import read_delimited
-from sealtune.data.header import HEADER_SEARCH_ROWS, assign_clean_names, find_header, format_list
+from sealtune.data.header import HEADER_SEARCH_ROWS, assign_clean_names, find_header
 from sealtune.data.limits import check_limit, check_shape
 from sealtune.errors import InputError
+from sealtune_objectives.formatting import format_list
 from sealtune_objectives.inference.reading import add_index_columns
 
 Source: TypeAlias = pd.DataFrame | pa.Table | str | os.PathLike[str]

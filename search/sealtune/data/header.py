@@ -8,6 +8,7 @@ import pandas as pd
 
 from sealtune.errors import InputError
 from sealtune.settings import suggest_close_match
+from sealtune_objectives.formatting import format_list
 from sealtune_objectives.inference.cells import normalize_name
 
 HEADER_SEARCH_ROWS = 100
@@ -70,8 +71,3 @@ def find_column(name: str, columns: Collection[str], purpose: str) -> str:
         return matches[0]
     hint = suggest_close_match(name, columns) or f" The columns are {format_list(columns)}."
     raise InputError(f"There is no column {name!r} for {purpose}.{hint}")
-
-
-def format_list(names: Collection[object], limit: int = 12) -> str:
-    shown = ", ".join(repr(str(name)[:60]) for name in list(names)[:limit])
-    return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -8,9 +8,9 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from sealtune.data.columns import are_codes, merges_levels, parse_literal_numbers
-from sealtune.data.header import format_list
 from sealtune.data.limits import LIMITS
 from sealtune.errors import InputError
+from sealtune_objectives.formatting import format_list
 from sealtune_objectives.inference.cells import (
     convert_to_text,
     factorize_levels,

@@ -9,8 +9,8 @@ import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
 from sealtune.data.columns import get_column_kind
-from sealtune.data.header import format_list
 from sealtune.errors import InputError
+from sealtune_objectives.formatting import format_list
 from sealtune_objectives.inference.cells import convert_to_floats, factorize_levels
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.schema import ColumnKind, TableSchema

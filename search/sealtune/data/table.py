@@ -16,10 +16,11 @@ from sealtune.data.columns import (
     prefix_input_errors,
 )
 from sealtune.data.files import Source, open_table
-from sealtune.data.header import find_column, format_list, rename_to_match
+from sealtune.data.header import find_column, rename_to_match
 from sealtune.data.labels import encode_labels, find_classes
 from sealtune.errors import InputError
 from sealtune.settings import LocaleOptions, Settings
+from sealtune_objectives.formatting import format_list
 from sealtune_objectives.inference.cells import (
     convert_to_floats,
     is_number_column,

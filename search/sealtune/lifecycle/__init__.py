@@ -1,1 +1,1 @@
-"""Create, resume and delete a study."""
+"""Create, run, resume, finalize and delete a study."""

@@ -96,7 +96,6 @@ def _build_manifest(
         classes=table.classes,
         features=development.features,
         input_shape=table.row_shape or (),
-        input_storage="tensor_files" if table.row_shape else "table",
         guard_only=recipe is None,
         recipe=recipe or {},
         n_folds=len(development.folds),

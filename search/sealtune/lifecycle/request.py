@@ -4,12 +4,18 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sealtune.errors import InputError
-from sealtune.settings import ENCODER_AUGMENTATION_MESSAGE, RECIPE_FUNCTIONS, Settings, read_config, validate_settings
+from sealtune.settings import (
+    ENCODER_AUGMENTATION_MESSAGE,
+    RECIPE_FUNCTIONS,
+    Settings,
+    check_space_is_unambiguous,
+    read_config,
+    validate_settings,
+)
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.workspace import Workspace
 
@@ -40,7 +46,7 @@ def parse_request(settings_type: type[Settings], arguments: Mapping[str, Any], d
     keywords = dict(arguments)
     data, config, eval_dataset = keywords.pop("data"), keywords.pop("config"), keywords.pop("eval_dataset", None)
     del keywords["quiet"]
-    _check_space_is_unambiguous(keywords.get("space"))
+    check_space_is_unambiguous(keywords.get("space"))
     values: dict[str, Any] = {"name": default_name}
     is_table = True
     if isinstance(data, str | os.PathLike):
@@ -67,9 +73,9 @@ def parse_request(settings_type: type[Settings], arguments: Mapping[str, Any], d
             # Another process would instantiate a bare class name for `loss`, without the instance's arguments.
             values[name] = functions.register(values[name], " instance" if name in ("loss", "encoder") else "")
     values |= {name: functions.register_instance(values[name]) for name in ("sampler", "pruner") if name in values}
-    settings = validate_settings(settings_type, values)
-    if tune_only := sorted(values.keys() - keywords.keys()):  # keys of a `config` file
+    if tune_only := sorted(values.keys() & Settings.model_fields.keys() - keywords.keys()):  # keys of a `config` file
         raise InputError(f"Only `tune` takes {', '.join(tune_only)}. Remove that from the `config` file.")
+    settings = validate_settings(settings_type, values)
     for name, reason in _iter_unused_settings(settings, data):
         # A study's exported settings.toml lists every setting, with `standardise = true` also for a table.
         default = True if name == "standardise" else settings_type.model_fields[name].default
@@ -91,25 +97,12 @@ def parse_request(settings_type: type[Settings], arguments: Mapping[str, Any], d
     return Request(settings, sources, source_name, workspace, functions)
 
 
-def _check_space_is_unambiguous(space: Any) -> None:
-    """Refuse a list of two integers. It is a range in TOML, which has no tuples, but it looks like two choices."""
-    for name, values in space.items() if isinstance(space, Mapping) else ():
-        is_pair = isinstance(values, list) and len(values) == 2
-        if is_pair and all(isinstance(value, Integral) and not isinstance(value, bool) for value in values):
-            low, high = values
-            raise InputError(
-                f"`space.{name}` is ambiguous. Write `({low}, {high})` for a range, or "
-                f"`{{'choices': [{low}, {high}]}}` for these two values."
-            )
-
-
 def _iter_unused_settings(settings: Settings, data: Any) -> Iterator[tuple[str, str]]:
     """Yield each setting that cannot affect this call, with the reason."""
     if settings.fit:
         yield "max_epochs", "with `fit`, which runs its own training loop"
-    if not (
-        settings.network or settings.keeps_text
-    ):  # `keeps_text` holds for a user's `fit` or `encoder`, and for `seal`
+    # `keeps_text` holds for a user's `fit` or `encoder`, and for `seal`.
+    if not (settings.network or settings.keeps_text):
         yield "collate_fn", "without your own `network`, `fit` or `encoder`"
     if settings.pickle and settings.fit in ("trees", "linear"):
         yield "pickle", f"with `fit={settings.fit!r}`, whose models are never pickled"

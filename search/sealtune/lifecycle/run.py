@@ -92,8 +92,8 @@ def run_study(
         stored_trials = study.trials.list_trials()
         if is_resumed and len(stored_trials) < settings.trials:
             reporter.log_info(f"Resuming with {len(stored_trials)} of {settings.trials} trials done.")
-        publisher = Publisher(partial(_open_runs, study), stored_trials, bool(get_external_uri(study.workspace)))
-        publisher.has_live_curves = bool(settings.network or settings.fit)
+        is_remote, has_live_curves = bool(get_external_uri(study.workspace)), bool(settings.network or settings.fit)
+        publisher = Publisher(partial(_open_runs, study), stored_trials, is_remote, has_live_curves)
         try:
             with closing(cluster):
                 if learner and len(stored_trials) < settings.trials and not get_test_status(study).own:

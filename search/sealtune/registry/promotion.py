@@ -23,7 +23,7 @@ from sealtune.review.publishing import (
     log_and_verify_candidate,
     update_version,
 )
-from sealtune.review.summary import Summary, format_value, get_printed_threshold
+from sealtune.review.summary import Summary
 from sealtune.storage.claims import Claim
 from sealtune.storage.manifest import Manifest
 from sealtune.tracking.internals import use_as_global_store
@@ -32,6 +32,7 @@ from sealtune.tracking.runs import CHAMPION, TEST_TAG, StudyRuns
 from sealtune.tracking.store import Tracking
 from sealtune.tracking.trial_runs import MAX_TAG_LENGTH
 from sealtune.tracking.ui import FINAL_TEST_LABEL, escape_markdown
+from sealtune_objectives.formatting import format_value
 
 
 class Promotion(BaseModel):
@@ -209,8 +210,7 @@ def _register_version(
 def _build_model_card(study_name: str, manifest: Manifest, candidate: Candidate) -> dict[str, str]:
     """Return the model card. It omits test metrics, because a test may follow the promotion."""
     metrics = candidate.metrics
-    refit_name = "final fit" if candidate.is_final else "refit"
-    scope = f" by the fold models, not this {refit_name}" if candidate.is_refit else ""
+    scope = f" by the fold models, not this {candidate.refit_name}" if candidate.is_refit else ""
     versions = {name: installed_version(name) for name in ("sealtune", "torch", "optuna")}
     versions |= get_library_versions(candidate.model)
     return {
@@ -221,8 +221,7 @@ def _build_model_card(study_name: str, manifest: Manifest, candidate: Candidate)
         f"folds, {manifest.rows['test']:,} test rows",
         "params": ", ".join(f"{name} {format_value(value)}" for name, value in candidate.params.items()),
         "threshold": str(
-            get_printed_threshold(candidate)
-            or f"offsets {[round(offset, 2) for offset in candidate.decision_rule.offsets]}"
+            candidate.rounded_threshold or f"offsets {[round(offset, 2) for offset in candidate.decision_rule.offsets]}"
         ),
         "rule": candidate.selection.rule.describe(),
         "val_f1": repr(metrics.f1),

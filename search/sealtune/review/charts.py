@@ -20,6 +20,7 @@ from optuna.trial import FrozenTrial
 
 from sealtune.review.analysis import BLUE, GREY, ORANGE, Calibration
 from sealtune.storage.trials import is_feasible
+from sealtune_objectives.formatting import truncate_text
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.scoring.metrics import Ranking
 
@@ -165,8 +166,7 @@ def _set_integer_ticks(axis: Any) -> None:
 
 
 def _truncate_label(text: str) -> str:
-    text = text if text.isprintable() else ascii(text)
-    return text if len(text) <= _MAX_TICK_LABEL_LENGTH else f"{text[: _MAX_TICK_LABEL_LENGTH - 1]}…"
+    return truncate_text(text if text.isprintable() else ascii(text), _MAX_TICK_LABEL_LENGTH)
 
 
 def _draw_star(axis: Any, x: float, y: float | None) -> None:

@@ -19,16 +19,13 @@ from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.schema import Label
 from sealtune_objectives.scoring.metrics import (
     Ranking,
-    confusion_matrix,
     count_positives,
-    f1_score,
     make_weighted_ranker,
 )
 from sealtune_objectives.scoring.predictions import Predictions
 from sealtune_objectives.scoring.uncertainty import (
     Difference,
     compute_bootstrap_difference,
-    compute_f1_difference,
     compute_mean_difference,
 )
 
@@ -69,10 +66,10 @@ class _F1(Measure):
     name: str
 
     def compute_score(self, predictions: Predictions) -> float:
-        return f1_score(confusion_matrix(predictions.labels, predictions.predicted, predictions.n_classes))
+        return predictions.f1
 
     def compute_difference(self, first: Predictions, second: Predictions) -> Difference:
-        return compute_f1_difference(first.labels, first.predicted, second.predicted, first.n_classes, first.clusters)
+        return first.compute_gain(second)
 
 
 @dataclass

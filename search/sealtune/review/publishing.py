@@ -17,7 +17,7 @@ from sealtune.review.comparison import get_measure
 from sealtune.review.description import build_study_files, build_study_params, get_search_space
 from sealtune.review.messages import format_message
 from sealtune.review.report import render_report
-from sealtune.review.summary import Summary, describe_split, get_printed_threshold, list_members
+from sealtune.review.summary import Summary, describe_split, list_members
 from sealtune.storage.claims import Claim
 from sealtune.storage.io import translate_storage_errors
 from sealtune.storage.study_store import StudyStore
@@ -150,7 +150,7 @@ def update_version(tracking: Tracking, version: Any, tags: dict[str, str], parag
 def _format_name(candidate: Candidate) -> str:
     if candidate.selection.threshold is None:
         return candidate.name
-    return f"{candidate.name} at threshold {get_printed_threshold(candidate)}"
+    return f"{candidate.name} at threshold {candidate.rounded_threshold}"
 
 
 def _log_candidate_run(runs: StudyRuns, candidate: Candidate) -> str | None:
@@ -165,12 +165,12 @@ def _log_candidate_run(runs: StudyRuns, candidate: Candidate) -> str | None:
     first_fold_f1 = TrialMetrics.from_trial(candidate.trial).first_fold_f1
     if candidate.selection.ensemble or first_fold_f1 is None:
         first_fold = candidate.tuned_predictions.take(np.flatnonzero(candidate.rows.validation_folds == 0))
-        first_fold_f1 = first_fold.compute_metrics().f1
+        first_fold_f1 = first_fold.f1
     metrics = {SHARED_METRIC: first_fold_f1} | _get_validation_scores(candidate.metrics)
     if candidate.threshold is not None:
         metrics["threshold"] = candidate.threshold
     # The description omits the rule, because several rules can give this threshold and so this run.
-    threshold = "" if candidate.threshold is None else f", at threshold {get_printed_threshold(candidate)}"
+    threshold = "" if candidate.threshold is None else f", at threshold {candidate.rounded_threshold}"
     paragraphs = [f"This is {candidate.describe_model()}{threshold}.", *describe_members(runs, candidate)]
     if candidate.is_final:
         paragraphs[0] += f" Its validation and test scores are those of {FINAL_TEST_LABEL}."

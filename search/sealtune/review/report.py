@@ -1,36 +1,32 @@
 """Renders the report, a self-contained HTML page without scripts."""
 
 import html
+import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jinja2
+import joblib
 import numpy as np
 from optuna.trial import FrozenTrial
 
 from sealtune.candidates.candidate import Candidate
 from sealtune.data.header import find_column
 from sealtune.errors import SealtuneError
-from sealtune.review.analysis import (
-    BLUE,
-    GREY,
-    ORANGE,
-    Calibration,
-    compute_class_scores,
-    compute_column_importances,
-    compute_operating_points,
-    compute_param_importances,
-    get_comparable_scores,
-)
+from sealtune.review.analysis import BLUE, GREY, ORANGE, Calibration, compute_class_scores, compute_operating_points
 from sealtune.review.description import get_column_roles
+from sealtune.review.importances import compute_column_importances, compute_param_importances, get_comparable_scores
 from sealtune.review.messages import format_message
-from sealtune.review.summary import Summary, format_value, list_members
-from sealtune.storage.cache import load_or_compute
+from sealtune.review.summary import Summary, list_members
 from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trials import TrialMetrics
 from sealtune.tracking.ui import FINAL_TEST_LABEL
+from sealtune_objectives.atomic_write import write_atomic
+from sealtune_objectives.formatting import format_value
 from sealtune_objectives.inference.network import Array, softmax
 from sealtune_objectives.learner import Curves
 from sealtune_objectives.scoring.metrics import Ranking, compute_class_f1
@@ -45,6 +41,7 @@ _TEMPLATES.filters["to_html"] = partial(
     format_message, format_text=html.escape, format_code=lambda code: f"<code>{html.escape(code)}</code>"
 )
 _TEMPLATES.globals |= {"BLUE": BLUE, "GREY": GREY, "ORANGE": ORANGE, "FINAL_TEST_LABEL": FINAL_TEST_LABEL}
+_CACHE_FORMAT = 1  # part of every cache key; increase it when a cached computation changes
 _MAX_COLUMNS_PERMUTED = 100  # the cost is quadratic in the column count
 
 
@@ -110,7 +107,7 @@ def _call_chart_function(study: StudyStore, name: str, *arguments: object) -> An
 
         return getattr(charts, name)(*arguments)
 
-    return load_or_compute(study.path, (name, arguments), call)
+    return _load_or_compute(study.path, (name, arguments), call)
 
 
 def _compute_importances(study: StudyStore, candidate: Candidate) -> dict[str, float]:
@@ -119,7 +116,7 @@ def _compute_importances(study: StudyStore, candidate: Candidate) -> dict[str, f
         with suppress(SealtuneError):
             key = "importances", candidate.out_of_fold_logits
             return dict(
-                load_or_compute(study.path, key, lambda: dict(compute_column_importances(study, candidate).items()))
+                _load_or_compute(study.path, key, lambda: dict(compute_column_importances(study, candidate).items()))
             )
     return {}
 
@@ -138,3 +135,14 @@ def _compute_validation_slices(
         name: candidate.predictions.compute_slice_metrics(frame[name].iloc[study.rows.validation_indices])
         for name in names
     }
+
+
+def _load_or_compute(directory: Path, key: object, compute: Callable[[], Any]) -> Any:
+    """Return the result of `compute`, stored under `key`, which must identify everything that it depends on."""
+    path = directory / "cache" / f"{joblib.hash((_CACHE_FORMAT, key))}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    value = compute()
+    with suppress(OSError):  # the workspace may be read-only
+        write_atomic(path, json.dumps(value).encode())
+    return value

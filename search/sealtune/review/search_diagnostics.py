@@ -12,9 +12,8 @@ from sealtune.storage.trial_file import TrialOutputs
 from sealtune.tuning.sampling import Coverage, is_grid_covered
 from sealtune_objectives.inference.model import DecisionRule
 from sealtune_objectives.scoring.decision import offsets_to_threshold
-from sealtune_objectives.scoring.metrics import confusion_matrix, f1_score
 from sealtune_objectives.scoring.predictions import Metrics, Predictions
-from sealtune_objectives.scoring.uncertainty import Difference, compute_f1_difference
+from sealtune_objectives.scoring.uncertainty import Difference
 
 _MIN_TRIALS_FOR_TREND = 8
 
@@ -23,13 +22,6 @@ def load_trial_predictions(study: StudyStore, trial: FrozenTrial) -> Predictions
     """Return a complete trial's validation predictions, at the threshold of its best F1."""
     outputs = study.trials.load_outputs(trial.number)
     return study.rows.build_predictions(outputs.logits, DecisionRule(outputs.offsets.tolist()))
-
-
-def compute_gain(first: Predictions, second: Predictions, best_of: int = 1) -> Difference:
-    """Return the paired F1 difference. `best_of` is the number of models from which `first` was selected."""
-    return compute_f1_difference(
-        first.labels, first.predicted, second.predicted, first.n_classes, first.clusters, best_of
-    )
 
 
 @dataclass(frozen=True)
@@ -55,8 +47,7 @@ class SearchTrend:
         earlier, best = sort_trials(trials[:earlier_count]), sort_trials(trials)[0]
         if len(trials) < _MIN_TRIALS_FOR_TREND or not earlier:
             return cls(None)
-        predictions = load_trial_predictions(study, best), load_trial_predictions(study, earlier[0])
-        gain = compute_gain(*predictions, best_of=later_count)
+        gain = load_trial_predictions(study, best).compute_gain(load_trial_predictions(study, earlier[0]), later_count)
         if gain.is_within_margin:
             return cls(False)
         comparison = f"the last {later_count} trials improved on the best of the first {earlier_count}"
@@ -81,7 +72,7 @@ class EnsembleComparison:
         if len(ensemble.sources) < 2:
             return None
         predictions = ensemble.tuned_predictions
-        gain = compute_gain(predictions, load_trial_predictions(study, ensemble.trial))
+        gain = predictions.compute_gain(load_trial_predictions(study, ensemble.trial))
         command = None if is_selected else format_select_command(study.name, Rule(), ensemble=True)
         return cls(ensemble, predictions.compute_metrics(), gain, command)
 
@@ -150,13 +141,12 @@ def compare_with_baselines(
     candidate: Candidate, outputs_by_name: dict[str, TrialOutputs], trial_count: int
 ) -> list[Baseline]:
     tuned = candidate.tuned_predictions
-    tuned_f1 = f1_score(confusion_matrix(tuned.labels, tuned.predicted, tuned.n_classes))
     baselines = []
     for name, outputs in outputs_by_name.items():
         baseline = candidate.rows.build_predictions(outputs.logits, DecisionRule(outputs.offsets.tolist()))
         metrics = baseline.compute_metrics()
         # Selection from many trials biases the candidate's F1 upward, so only a positive difference is corrected.
-        best_of = trial_count if tuned_f1 > metrics.f1 else 1
+        best_of = trial_count if tuned.f1 > metrics.f1 else 1
         threshold = offsets_to_threshold(outputs.offsets) if tuned.n_classes == 2 else None
-        baselines.append(Baseline(name, metrics, threshold, compute_gain(tuned, baseline, best_of)))
+        baselines.append(Baseline(name, metrics, threshold, tuned.compute_gain(baseline, best_of)))
     return baselines

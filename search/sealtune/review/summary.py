@@ -9,7 +9,8 @@ from typing import Any
 
 from optuna.trial import FrozenTrial
 
-from sealtune.candidates.candidate import SPLIT_TEST_HINT, Candidate, Costs, load_candidate, sort_trials
+from sealtune.candidates.candidate import SPLIT_TEST_HINT, Candidate, load_candidate, sort_trials
+from sealtune.candidates.operating_point import Costs
 from sealtune.candidates.sources import load_refit_record, load_validation_outputs
 from sealtune.guard.status import TestStatus, get_test_status
 from sealtune.review.messages import VerbatimText
@@ -17,7 +18,6 @@ from sealtune.review.search_diagnostics import (
     EnsembleComparison,
     SearchTrend,
     compare_with_baselines,
-    compute_gain,
     load_trial_predictions,
 )
 from sealtune.storage.claims import RETEST_HINT, Claim
@@ -25,9 +25,10 @@ from sealtune.storage.study_store import StudyStore
 from sealtune.storage.trials import TrialMetrics, is_default_trial, is_feasible
 from sealtune.tracking.trial_runs import describe_failure
 from sealtune.tracking.ui import FINAL_TEST_LABEL
-from sealtune_objectives.scoring.metrics import compute_trivial_f1, format_number
+from sealtune_objectives.formatting import format_count, format_value
+from sealtune_objectives.scoring.metrics import compute_trivial_f1
 from sealtune_objectives.scoring.predictions import Metrics
-from sealtune_objectives.scoring.uncertainty import Difference, compute_f1_interval
+from sealtune_objectives.scoring.uncertainty import Difference
 
 LEADERBOARD_LENGTH = 10
 _MAX_LISTED_CAUSES = 3
@@ -99,8 +100,7 @@ class Summary:
     @property
     def beats_floor(self) -> bool:
         """Whether F1 at the trial's own threshold exceeds the floor. A recall or cost rule may lower F1 on purpose."""
-        tuned = self._tuned
-        return compute_f1_interval(tuned.labels, tuned.predicted, tuned.n_classes, tuned.clusters)[0] > self.floor_f1
+        return self._tuned.f1_interval[0] > self.floor_f1
 
     @property
     def changed_since_test(self) -> bool:
@@ -121,7 +121,7 @@ class Summary:
         counts = ", ".join(f"{states[status]} {word}" for status, word in _STATE_NAMES.items() if states[status])
         operating_point = "" if candidate.threshold is None else f" at {candidate.describe_operating_point()}"
         sentences = [
-            f"Study {self.study.name!r}: {len(self.trials)} {_pluralize_trial(len(self.trials))} ({counts}).",
+            f"Study {self.study.name!r}: {format_count(len(self.trials), 'trial')} ({counts}).",
             *self._describe_failures(),
             VerbatimText(self._describe_selection()),
             f"Validation {candidate.metrics.headline()}, optimistic because it was chosen on these rows. Precision "
@@ -198,7 +198,7 @@ class Summary:
         for cause, (first, *others) in causes[:_MAX_LISTED_CAUSES]:
             yield VerbatimText(f"Trial {first}{f' and {len(others)} more' if others else ''} failed: {cause}")
         if count := sum(len(numbers) for _, numbers in causes[_MAX_LISTED_CAUSES:]):
-            yield f"{count} more {_pluralize_trial(count)} failed for other causes, which their runs in MLflow give."
+            yield f"{format_count(count, 'more trial')} failed for other causes, which their runs in MLflow give."
 
     def _list_advice(self) -> Iterator[str]:
         if self.ensemble and self.ensemble.needs_decision:
@@ -235,7 +235,7 @@ class Summary:
         if not is_feasible(trial := self.candidate.trial):
             yield f"The selected trial violates its constraints, which must be at most 0: {trial.constraints}."
         elif count := sum(trial.value is not None and not is_feasible(trial) for trial in self.trials):
-            yield f"The ranking excludes {count} complete {_pluralize_trial(count)} with a violated constraint."
+            yield f"The ranking excludes {format_count(count, 'complete trial')} with a violated constraint."
 
     def _describe_refit(self) -> str:
         is_final = self.candidate.is_final
@@ -249,12 +249,12 @@ class Summary:
         if holdout_count := total - min(refit.training_row_count for refit in refits):
             training += f", except for {holdout_count:,} that a member with early stopping needs as a holdout"
         if len(refits) == 1 and (epoch_count := refits[0].epoch_count):
-            training += f", for {epoch_count} {'epoch' if epoch_count == 1 else 'epochs'}"
+            training += f", for {format_count(epoch_count, 'epoch')}"
         return f"The model is {self.candidate.describe_model()} on {training}. {scope}"
 
     def _describe_baselines(self) -> Iterator[str]:
         if self.baselines and self.candidate.selection.threshold is not None:
-            yield f"At the threshold of its best F1 it scores {self._tuned.compute_metrics().f1:.3f}."
+            yield f"At the threshold of its best F1 it scores {self._tuned.f1:.3f}."
         for baseline in self.baselines:
             yield baseline.describe()
             is_better = baseline.difference.value < -baseline.difference.margin
@@ -263,7 +263,7 @@ class Summary:
 
     def _compute_gain_over(self, trial: FrozenTrial) -> Difference:
         best_of = max(len(self.trials) - 1, 1)
-        return compute_gain(self._trial_predictions, load_trial_predictions(self.study, trial), best_of)
+        return self._trial_predictions.compute_gain(load_trial_predictions(self.study, trial), best_of)
 
     def _is_tied(self, trial: FrozenTrial) -> bool:
         return trial.number != self.candidate.trial.number and self._compute_gain_over(trial).is_within_margin
@@ -276,7 +276,7 @@ def list_members(study: StudyStore, candidate: Candidate) -> list[dict[str, Any]
         if source.trial:
             val_f1 = source.trial.value
         else:
-            val_f1 = study.rows.build_predictions(*load_validation_outputs(study, [source])).compute_metrics().f1
+            val_f1 = study.rows.build_predictions(*load_validation_outputs(study, [source])).f1
         member = {
             "trial": source.trial.number if source.trial else None,
             "baseline": None if source.trial else source.key,
@@ -286,11 +286,6 @@ def list_members(study: StudyStore, candidate: Candidate) -> list[dict[str, Any]
         }
         members.append(member)
     return members
-
-
-def get_printed_threshold(candidate: Candidate) -> float | None:
-    """Return the threshold as every page prints it: the user's own number, or the shortest equivalent one."""
-    return candidate.selection.rule.threshold or candidate.rounded_threshold
 
 
 def describe_status(status: TestStatus, test_rows: int, later_look: bool) -> str:
@@ -311,11 +306,3 @@ def describe_split(split: StudyStore, status: TestStatus) -> list[str]:
         describe_status(status, manifest.rows["test"], manifest.later_look),
     ]
     return [*sentences, SPLIT_TEST_HINT] if status.state == "sealed" else sentences
-
-
-def format_value(value: Any) -> str:
-    return format_number(value) if isinstance(value, float) else str(value)
-
-
-def _pluralize_trial(count: int) -> str:
-    return "trial" if count == 1 else "trials"

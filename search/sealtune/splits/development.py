@@ -11,6 +11,7 @@ from sealtune.errors import InputError
 from sealtune.splits.hashing import hash_with_labels
 from sealtune.splits.partitions import build_forward_folds, build_stratified_folds
 from sealtune.splits.splitter import RowDependencies, SplitOptions, Splitter
+from sealtune_objectives.formatting import format_list
 from sealtune_objectives.inference.cells import convert_to_floats
 from sealtune_objectives.inference.network import Array
 from sealtune_objectives.inference.schema import ColumnKind
@@ -112,16 +113,11 @@ def describe_columns(kinds: dict[str, ColumnKind], excluded: dict[str, str]) -> 
     is_truncated = len(excluded) > _MAX_EXCLUDED_LISTED
     for kind, plural in (("number", "Numbers"), ("category", "Categories"), ("date", "Dates")):
         if names := [name for name in kinds if kinds[name] == kind]:
-            notices.append(f"{plural} ({len(names):,}): {_format_truncated(names, _MAX_COLUMNS_LISTED)}.")
+            notices.append(f"{plural} ({len(names):,}): {format_list(names, _MAX_COLUMNS_LISTED, str)}.")
             is_truncated |= len(names) > _MAX_COLUMNS_LISTED
     if excluded:
-        reasons = _format_truncated([f"{name} ({reason})" for name, reason in excluded.items()], _MAX_EXCLUDED_LISTED)
+        reasons = format_list([f"{name} ({reason})" for name, reason in excluded.items()], _MAX_EXCLUDED_LISTED, str)
         notices.append(f"Not features: {reasons}. Override this with `keep`, `category` or `drop`.")
     if is_truncated:
         notices.append("`sealtune status STUDY --features` lists them all.")
     return notices
-
-
-def _format_truncated(names: list[str], limit: int) -> str:
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(name[:80] for name in names[:limit]) + more

@@ -31,8 +31,6 @@ class Manifest(BaseModel):
     features: dict[str, ColumnKind]
     input_shape: tuple[int, ...]
     """Empty for a table. For tensors, its product is the number of stored columns that represent them."""
-    input_storage: Literal["table", "tensor_files", "columns"]
-    """Where the model's inputs are: the features of a table, tensors in their own files, or an array's columns."""
     guard_only: bool = False
     """Whether `seal` created it, in which case it has no learner and no trials."""
     recipe: dict[str, Any]

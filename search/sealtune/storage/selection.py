@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from sealtune_objectives.scoring.metrics import format_number
+from sealtune_objectives.formatting import format_number
 
 
 class Rule(BaseModel, frozen=True):

@@ -1,7 +1,6 @@
-"""The labels, clusters, identifiers and folds of a study's development rows."""
+"""A study's directory: its manifest, development rows, preprocessing, selection and claim."""
 
 import json
-import math
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -165,7 +164,7 @@ class StudyStore:
 
     @property
     def has_tensors(self) -> bool:
-        return self.manifest.input_storage == "tensor_files"
+        return bool(self.manifest.input_shape) and not upgrades.has_array_columns(self.manifest.format)
 
     @property
     def tensor_directory(self) -> Path:
@@ -177,9 +176,7 @@ class StudyStore:
         if self.has_tensors:
             order = np.argsort(self.rows.positions)
             return self.load_model_input(order[np.searchsorted(self.rows.positions, frame.index, sorter=order)])
-        if self.manifest.input_storage == "table":
-            return frame
-        return frame.iloc[:, : math.prod(self.manifest.input_shape)].to_numpy()
+        return upgrades.read_array_columns(frame, self.manifest.input_shape) if self.manifest.input_shape else frame
 
     def load_model_input(self, positions: Array) -> Any:
         """Return the development rows at `positions` in the form that the model accepts."""
@@ -238,6 +235,6 @@ class StudyStore:
 
 def _read_manifest(path: Path) -> Manifest:
     try:
-        return Manifest.model_validate(upgrades.upgrade_manifest(json.loads(path.read_bytes())))
+        return Manifest.model_validate(json.loads(path.read_bytes()))
     except (ValueError, KeyError, TypeError):
         raise SealtuneError(f"{path} is damaged, or from a newer sealtune. Restore it, or upgrade.") from None

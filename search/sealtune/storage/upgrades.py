@@ -8,6 +8,7 @@ import base64
 import hashlib
 import inspect
 import json
+import math
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -64,12 +65,13 @@ def load_model_files(files: Mapping[str, bytes]) -> Model:
     return replace(model, inherited_digest=old.digest)
 
 
-def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Add the fields of later formats. `format` stays, since the directory's other files still have it."""
-    if manifest["format"] < 3:
-        tensor_storage = "columns" if manifest["format"] == 1 else "tensor_files"
-        manifest["input_storage"] = "table" if manifest["features"] else tensor_storage
-    return manifest
+def has_array_columns(study_format: int) -> bool:
+    """Format 1 stored an array only as the leading columns of the table."""
+    return study_format == 1
+
+
+def read_array_columns(frame: Any, input_shape: tuple[int, ...]) -> Any:
+    return frame.iloc[:, : math.prod(input_shape)].to_numpy()
 
 
 def is_trainable(study_format: int) -> bool:
@@ -197,7 +199,7 @@ def upgrade_prediction_code(record: dict[str, Any], model: Model) -> Model:
     return replace(model, code={name: text.encode() for name, text in record.items()}, collate_fn=collate_fn, format=3)
 
 
-def read_collate_fn(input_schema: dict[str, Any]) -> Parameters | None:
+def read_inline_collate_fn(input_schema: dict[str, Any]) -> Parameters | None:
     """Format 3 had the function in the schema if `pickle=True` was needed, and otherwise did not store it."""
     collation = input_schema["collation"]
     if "pickle" not in collation:

@@ -1,4 +1,4 @@
-"""Every use of MLflow's private API, and the creation, relocation and migration of a workspace's `mlflow.db`.
+"""What MLflow's public API cannot do: set scoped defaults, delete artifacts, and create, move or migrate a database.
 
 CI tests this module against the oldest and the newest supported MLflow.
 """

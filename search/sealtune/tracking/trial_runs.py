@@ -16,9 +16,10 @@ import numpy as np
 from optuna.trial import FrozenTrial, TrialState
 
 from sealtune.storage.library_scope import enter_library_scope
-from sealtune.storage.trials import TrialMetrics, is_default_trial
+from sealtune.storage.trials import CODE_DIGEST_ATTR, TrialMetrics, is_default_trial
 from sealtune.tracking.store import Tracking, redact_secrets
 from sealtune.tracking.ui import SHARED_METRIC, escape_markdown
+from sealtune_objectives.formatting import truncate_text
 from sealtune_objectives.learner import Curves, EpochReport, TrackedRun
 from sealtune_objectives.scoring.out_of_fold import split_curves
 
@@ -195,10 +196,12 @@ RunsT = TypeVar("RunsT", bound=TrialLogger)
 class Publisher(Generic[RunsT]):
     """Logs trials in a background thread, so that a slow or unreachable MLflow does not delay training."""
 
-    def __init__(self, open_runs: Callable[[], RunsT], stored_trials: list[FrozenTrial], is_remote: bool) -> None:
+    def __init__(
+        self, open_runs: Callable[[], RunsT], stored_trials: list[FrozenTrial], is_remote: bool, has_live_curves: bool
+    ) -> None:
         """`open_runs` is called in the background thread, because importing MLflow takes seconds."""
         self.error: Exception | None = None
-        self.has_live_curves = True
+        self._min_milliseconds = _MIN_RUNNING_MILLISECONDS if has_live_curves else _MIN_MILLISECONDS_WITHOUT_CURVES
         self._open_runs = open_runs
         self._trials = stored_trials.copy()
         self._timeout = _SERVER_TIMEOUT_SECONDS if is_remote else _LOCAL_TIMEOUT_SECONDS
@@ -290,8 +293,8 @@ class Publisher(Generic[RunsT]):
             self._logged_count += 1
             self._running_trials.pop(trial.number, None)
         if not self._is_cancelled:
-            minimum = _MIN_RUNNING_MILLISECONDS if self.has_live_curves else _MIN_MILLISECONDS_WITHOUT_CURVES
-            latest_start_time, running_trials = to_milliseconds(None) - minimum, self._running_trials.copy().values()
+            latest_start_time = to_milliseconds(None) - self._min_milliseconds
+            running_trials = self._running_trials.copy().values()
             runs.log_running_trials([trial for trial in running_trials if trial.start_time <= latest_start_time])
             if final_status:
                 runs.set_status(final_status)
@@ -300,7 +303,7 @@ class Publisher(Generic[RunsT]):
 def describe_failure(trial: FrozenTrial) -> str:
     """Return the cause of a failed trial as one short line without secrets, or an empty string."""
     cause = " ".join(redact_secrets(trial.user_attrs.get("failure") or "").split())
-    return cause if len(cause) <= _MAX_CAUSE_LENGTH else f"{cause[:_MAX_CAUSE_LENGTH]}…"
+    return truncate_text(cause, _MAX_CAUSE_LENGTH)
 
 
 def _build_trial_tags(trial: FrozenTrial) -> dict[str, str]:
@@ -312,7 +315,7 @@ def _build_trial_tags(trial: FrozenTrial) -> dict[str, str]:
         tags["sealtune.pruned"] = "true"
     if failure := trial.user_attrs.get("failure"):
         tags[_FAILURE_TAG] = redact_secrets(failure)[:MAX_TAG_LENGTH]
-    if code_digest := trial.user_attrs.get("code_digest"):
+    if code_digest := trial.user_attrs.get(CODE_DIGEST_ATTR):
         tags["sealtune.code_digest"] = code_digest
     return tags
 

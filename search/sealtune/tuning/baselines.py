@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from sealtune.execution.process import WorkerProcess
+from sealtune.execution.local_cluster import WorkerProcess
 from sealtune.storage.trial_file import TrialOutputs
 from sealtune.tuning.learners import make_baseline
 from sealtune_objectives.datasets.stored_rows import Inputs

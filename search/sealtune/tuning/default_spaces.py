@@ -12,7 +12,7 @@ from sealtune.settings import SPACE_VERSION, Settings, suggest_close_match
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.tuning.search_space import FunctionSpace, SearchSpace, get_extremes
 from sealtune.tuning.search_space import HyperparameterSpec as Spec
-from sealtune_objectives.training.config import DecayForm, choose_batch_size
+from sealtune_objectives.problem import DecayForm, choose_batch_size
 
 _MIN_BATCH_NORM_SIZE = 16
 _NORMS = CategoricalDistribution(("batch", "layer", "none"))

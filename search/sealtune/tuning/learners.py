@@ -1,4 +1,4 @@
-"""The learner factory: the only module that distinguishes the kinds of learner."""
+"""Builds the learner that a study's settings select."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -7,20 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sealtune.data.collate import dump_collate_fn
+from sealtune.data.collate import read_collate_fn, store_collate_fn
 from sealtune.errors import InputError
 from sealtune.execution.cluster import Cluster, make_runner
-from sealtune.execution.process import WorkerProcess
+from sealtune.execution.local_cluster import WorkerProcess
 from sealtune.settings import RECIPE_FUNCTIONS, Settings
 from sealtune.storage import upgrades
 from sealtune.storage.functions import FunctionRegistry
 from sealtune.storage.search_state import SearchState
 from sealtune.tuning.default_spaces import build_fit_space, build_search_space
-from sealtune.tuning.encoder import COLLATE_FILE
 from sealtune.tuning.optimizer import SearchOptions
 from sealtune.tuning.scheduler import Scheduler
 from sealtune.tuning.search_space import SearchSpace, get_extremes
-from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.datasets.loaders import AugmentedRows
 from sealtune_objectives.datasets.stored_rows import Inputs, StoredRows
 from sealtune_objectives.function import learner as function
@@ -31,10 +29,15 @@ from sealtune_objectives.mlp import learner as mlp
 from sealtune_objectives.module import learner as module
 from sealtune_objectives.module.task import LoopSettings
 from sealtune_objectives.planning import DeviceInfo, WorkloadEstimate
-from sealtune_objectives.problem import TENSOR_DIRECTORY, LearnerError, Problem, TableInputs
-from sealtune_objectives.serialization.pickled_models import decode_pickle, encode_pickle
+from sealtune_objectives.problem import (
+    TENSOR_DIRECTORY,
+    LearnerError,
+    Problem,
+    TableInputs,
+    TrainingConfig,
+    choose_batch_size,
+)
 from sealtune_objectives.serialization.user_code import Snapshot
-from sealtune_objectives.training.config import TrainingConfig, choose_batch_size
 
 # A user's network has no `hidden` setting, but stored studies are resumed only if their config is equal.
 _MODULE_HIDDEN_SIZES = (128, 128)
@@ -125,11 +128,8 @@ def load_collate_fn(
     """Return the pickle of `collate_fn` that validation and the stored model run, or None if there is no function."""
     if not settings.collate_fn:
         return None
-    if not (directory / COLLATE_FILE).exists():
-        if stored := upgrades.read_collate_fn(preprocessing.input_schema):
-            return stored
-        _store_collate_fn(settings, directory, functions)
-    return decode_pickle((directory / COLLATE_FILE).read_text())
+    stored = read_collate_fn(directory) or upgrades.read_inline_collate_fn(preprocessing.input_schema)
+    return stored or _store_collate_fn(settings, directory, functions)
 
 
 def _get_head_settings(settings: Settings) -> Settings:
@@ -137,10 +137,9 @@ def _get_head_settings(settings: Settings) -> Settings:
     return settings.model_copy(update={"collate_fn": None}) if settings.encoder else settings
 
 
-def _store_collate_fn(settings: Settings, directory: Path, functions: FunctionRegistry) -> None:
-    function = functions.resolve(str(settings.collate_fn))
-    stored = dump_collate_fn(function, StoredRows(directory / TENSOR_DIRECTORY), settings.pickle)
-    write_atomic(directory / COLLATE_FILE, encode_pickle(stored).encode())
+def _store_collate_fn(settings: Settings, directory: Path, functions: FunctionRegistry) -> Parameters:
+    rows = StoredRows(directory / TENSOR_DIRECTORY)
+    return store_collate_fn(functions.resolve(str(settings.collate_fn)), rows, settings.pickle, directory)
 
 
 def resolve_user_functions(settings: Settings, functions: FunctionRegistry) -> dict[str, Callable[..., Any]]:

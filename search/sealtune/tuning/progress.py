@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn, track
 
-from sealtune_objectives.scoring.metrics import get_f1_name
+from sealtune_objectives.formatting import get_f1_name
 
 if TYPE_CHECKING:
     from sealtune_objectives.learner import EpochReport

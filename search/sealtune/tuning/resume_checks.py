@@ -15,6 +15,7 @@ from sealtune.tuning.encoder import compute_encoder_fingerprint
 from sealtune.tuning.learners import make_learner, resolve_user_functions, translate_learner_errors
 from sealtune_objectives.atomic_write import write_atomic
 from sealtune_objectives.datasets.loaders import AugmentedRows
+from sealtune_objectives.formatting import format_list
 from sealtune_objectives.learner import Learner, Preflight
 from sealtune_objectives.serialization.fingerprint import compute_fingerprint
 
@@ -138,6 +139,4 @@ def _write_fingerprint(study: StudyStore, digests: dict[str, str]) -> None:
 
 
 def _format_paths(paths: list[str]) -> str:
-    names = list(dict.fromkeys(path.removesuffix(" (value)") for path in paths))
-    more = f" and {len(names) - _MAX_LISTED_PATHS} more" if len(names) > _MAX_LISTED_PATHS else ""
-    return ", ".join(f"'{name}'" for name in names[:_MAX_LISTED_PATHS]) + more
+    return format_list(dict.fromkeys(path.removesuffix(" (value)") for path in paths), _MAX_LISTED_PATHS)

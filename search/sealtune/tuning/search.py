@@ -20,6 +20,7 @@ from sealtune.tuning.dispatcher import Dispatcher
 from sealtune.tuning.optimizer import SearchOptions
 from sealtune.tuning.progress import Reporter
 from sealtune.tuning.scheduler import ScheduledTrial, Scheduler
+from sealtune_objectives.formatting import format_count
 from sealtune_objectives.learner import EpochReport, Learner, Runner
 from sealtune_objectives.planning import ExecutionPlan
 from sealtune_objectives.problem import Problem
@@ -90,7 +91,7 @@ def run_search(
     trial_store.move_displaced_trials(trial_store.optuna_study)
     if scheduler.is_done and finished_count < options.trial_count:
         cause = "it was stopped" if scheduler.optimizer.has_untried_params else "every combination of params was tried"
-        reporter.log_info(f"The search ended after {_format_count(finished_count, 'trial')}, because {cause}.")
+        reporter.log_info(f"The search ended after {format_count(finished_count, 'trial')}, because {cause}.")
     elif scheduler.is_done and options.sampler == "grid" and scheduler.optimizer.has_untried_params:
         reporter.warn(f"`trials={options.trial_count}` does not cover the grid. Raise it to try the other points.")
     return make_runner(dispatcher.first_worker)
@@ -98,18 +99,14 @@ def run_search(
 
 def _describe_workers(plan: ExecutionPlan, worker_count: int) -> str:
     parts = [
-        f"{_format_count(worker_count, 'worker')} on {plan.device}",
-        f"{_format_count(plan.slots, 'network')} at a time",
+        f"{format_count(worker_count, 'worker')} on {plan.device}",
+        f"{format_count(plan.slots, 'network')} at a time",
     ]
     if plan.compiled:
         parts.append("compiled (up to a minute, the first time)")
     if plan.bfloat16:
         parts.append("bfloat16")
     return ", ".join(parts)
-
-
-def _format_count(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 _MAX_PENDING_WRITES = 16
