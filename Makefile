@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The directory of real tables that benchmarks read; docs/benchmarks.md lists them.
 DATA ?= ../shared/data
+# Tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-system lint docs bench bench-all gpu-check maneuvers tune ui evaluate promote
 
@@ -20,7 +22,7 @@ test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-system: install .venv/installed-system
-	$(BIN)/pytest -m system --numprocesses 2 --dist worksteal -rs
+	$(BIN)/pytest -m system --numprocesses 3 --dist worksteal -rs --durations 20
 
 lint: install
 	$(BIN)/ruff check .

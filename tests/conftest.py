@@ -14,6 +14,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "SEALTUNE_STORAGE"):
     os.environ.pop(name, None)
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # a forked command imports MLflow before it can set this
 os.environ["OMP_NUM_THREADS"] = "1"  # as in a worker; torch's threads contend when test processes share cores
 gc.set_threshold(200_000)  # as on the command line; the libraries hold millions of objects for each collection to scan
 

@@ -15,6 +15,7 @@ import optuna
 import pandas as pd
 import pytest
 
+from forked_cli import run_forked_cli
 from sealtune.storage.workspace import Workspace, to_sqlite_uri
 from sealtune.tracking.ui import run_local_server, wait_until_ready
 
@@ -86,14 +87,20 @@ def start_cli(*arguments, cwd=None, code=None, **environment):
 
 def wait_for_cli(process):
     stdout, stderr = process.communicate(timeout=200)
-    assert "Traceback" not in stderr, stderr
-    completed = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
-    completed.json = json.loads(stdout) if "--json" in process.args and stdout else None
+    return check_output(subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr))
+
+
+def check_output(completed):
+    assert "Traceback" not in completed.stderr, completed.stderr
+    completed.json = json.loads(completed.stdout) if "--json" in completed.args and completed.stdout else None
     return completed
 
 
-def run_cli(*arguments, expect=0, **options):
-    completed = wait_for_cli(start_cli(*arguments, **options))
+def run_cli(*arguments, expect=0, cwd=".", code="", **environment):
+    """Run a command in a new process that has its libraries imported. `start_cli` starts a new interpreter instead."""
+    arguments = list(map(str, arguments))
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    completed = check_output(run_forked_cli(arguments, Path(cwd).absolute(), environment, code))
     assert completed.returncode == expect, completed.stderr
     return completed
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, closing
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,6 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import sealtune
 from sealtune.data.arrays import DatasetSource
+from sealtune.data.collate import store_collate_fn
 from sealtune.settings import Settings
 from sealtune.splits.hashing import Digests
 from sealtune.tuning.inputs import load_sources, start_loaders
@@ -148,17 +148,17 @@ def load_dataset(data, collate_fn=None, eval_dataset=None, test_data=None, **set
     return load_sources([DatasetSource(data, eval_dataset, collate_fn), None, test_data], settings)[0]
 
 
-def store_collate_fn(items, collate_fn, directory, allows_data=False):
+def make_collator(items, collate_fn, directory, allows_data=False):
     rows = load_dataset(items, collate_fn).tensors
     StoredRows.write(directory, rows)
     return Collator(
-        json.loads(json.dumps(rows.schema)), store_collate_fn(collate_fn, StoredRows(directory), allows_data, Path())
+        json.loads(json.dumps(rows.schema)), store_collate_fn(collate_fn, StoredRows(directory), allows_data, directory)
     )
 
 
 @pytest.mark.parametrize("collate_fn", [pad_tokens, pad_with_lengths, pad_with_mask, truncate_and_pad_to_multiple])
 def test_stored_collate_fn_takes_unseen_lengths_and_passes_a_collated_batch_through(collate_fn, tmp_path):
-    collator = store_collate_fn(make_sequences(60, lengths=(5, 6)), collate_fn, tmp_path)
+    collator = make_collator(make_sequences(60, lengths=(5, 6)), collate_fn, tmp_path)
     items = [make_sequences(1, lengths=(length, length + 1))[0] for length in (100, 17, 8, 1)]
     expected = [{name: array[0] for name, array in split_batch(collate_fn([item]), 1)[1].items()} for item in items]
     for rows in [items, [tokens.tolist() for tokens, _ in items], pd.DataFrame({"x": [item[0] for item in items]})]:
@@ -194,13 +194,13 @@ def make_capturing_collate_fn(captured):
 )
 def test_collate_fn_that_refers_to_rows_is_refused_unless_pickle_is_set(captured, tmp_path):
     with pytest.raises(sealtune.InputError, match=r"cannot be stored with the model.* of 300 entries.*`pickle=True`"):
-        store_collate_fn(WORDS, make_capturing_collate_fn(captured), tmp_path)
-    assert list(store_collate_fn(WORDS, make_capturing_collate_fn(captured), tmp_path, True).iter_rows(["7"]))
+        make_collator(WORDS, make_capturing_collate_fn(captured), tmp_path)
+    assert list(make_collator(WORDS, make_capturing_collate_fn(captured), tmp_path, True).iter_rows(["7"]))
 
 
 def test_collate_fn_may_refer_to_a_vocabulary_and_a_slice_omits_its_base(tmp_path):
     vocabulary, base = {f"word{index}": index for index in range(5000)}, torch.arange(1000.0) + 0.123
-    collator = store_collate_fn(TEXTS, make_capturing_collate_fn([vocabulary, list(vocabulary), base[:2]]), tmp_path)
+    collator = make_collator(TEXTS, make_capturing_collate_fn([vocabulary, list(vocabulary), base[:2]]), tmp_path)
     assert next(collator.iter_rows(["7 9"]))["0"].tolist() == [7, 9]
     assert base[500:504].numpy().tobytes() not in pickle.dumps(collator)
 

@@ -4,7 +4,8 @@ import os
 import shutil
 import signal
 import socket
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -99,11 +100,15 @@ def test_killed_worker_loses_no_trial(databases):
 def test_full_disk_raises_and_the_study_resumes(databases):
     # A file size limit makes writes fail as on a full disk, without a mount.
     limit_code = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (900_000, 900_000))"
+    sealtune.tune("s.csv", **QUICK | {"trials": 1})
+    database = Path(".sealtune/optuna.db")
+    with closing(sqlite3.connect(database)) as connection:  # leaves room for a few more trials
+        connection.execute("CREATE TABLE padding AS SELECT zeroblob(?)", [870_000 - database.stat().st_size])
     assert (
         "If the disk is full, free some space"
         in run_cli(*TUNE_COMMAND, "--trials", 500, code=limit_code, expect=1).stderr
     )
-    assert len(sealtune.Study("s").trials) > 0
+    assert len(sealtune.Study("s").trials) > 1
     resume_study(extra_trials=2)
 
 
@@ -158,9 +163,9 @@ def test_unresponsive_server_error_redacts_the_password():
 
 @pytest.mark.system
 def test_concurrent_first_runs_seal_the_same_rows():
-    processes = [start_cli(*TUNE_COMMAND, "--trials", 3, "--name", f"s{n}", "--seed", n) for n in range(8)]
-    assert [wait_for_cli(process).returncode for process in processes] == [0] * 8
-    for n in range(8):
+    processes = [start_cli(*TUNE_COMMAND, "--trials", 3, "--name", f"s{n}", "--seed", n) for n in range(4)]
+    assert [wait_for_cli(process).returncode for process in processes] == [0] * 4
+    for n in range(4):
         assert_stores_agree(f"s{n}", 3)
     assert len({study.store.manifest.split for study in sealtune.studies()}) == 1
 

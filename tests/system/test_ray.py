@@ -79,9 +79,13 @@ def test_unavailable_resources_raise(databases):
     try:
         assert "has 1 CPUs, but 3 workers" in run_cli(*tune, "--workers", 3, expect=2).stderr
         assert "torch sees no CUDA device" in run_cli(*tune, "--device", "cuda", expect=2).stderr
-        reserve_gpu_code = (
-            f"import ray; ray.init({cluster.address!r}); ray.get(ray.util.placement_group([{{'GPU': 1}}]).ready())"
-        )
+        reserve_gpu_code = f"""
+import ray
+from sealtune.execution import ray_cluster
+ray_cluster._NOTICE_DELAY_SECONDS, ray_cluster._PLACEMENT_TIMEOUT_SECONDS = 1, 2
+ray.init({cluster.address!r})
+ray.get(ray.util.placement_group([{{"GPU": 1}}]).ready())
+"""
         busy = run_cli(*tune, "--device", "auto", code=reserve_gpu_code, expect=1).stderr
         assert "Waiting for a free GPU" in busy
         assert "No GPU of the Ray cluster became available" in busy

@@ -11,7 +11,7 @@ import mmap
 import pickle
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -65,13 +65,14 @@ def _is_installed(path: Path) -> bool:
 
 def list_user_modules() -> dict[str, ModuleType]:
     """Return the user's modules that have been imported from files, and `__main__`."""
+    modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
+    is_user_package = functools.cache(is_user_module)
     return {
         name: module
-        for name, module in list(sys.modules.items())
-        if isinstance(module, ModuleType)
-        and (name == "__main__" or vars(module).get("__file__"))
+        for name, module in modules.items()
+        if (name == "__main__" or vars(module).get("__file__"))
         and vars(module).get("__name__") == name
-        and is_user_module(name)
+        and is_user_package(name.partition(".")[0])
     }
 
 
@@ -240,7 +241,9 @@ def check_not_shared(model: Any) -> None:
     for module_name, module in list(sys.modules.items()):
         variables = dict(vars(module)) if isinstance(module, ModuleType) else {}
         if module_name not in user_modules:  # searching inside every object of every library would take seconds
-            variables = {name: value for name, value in variables.items() if _holds_any(value, part_ids)}
+            if not _holds_any(variables.values(), part_ids):
+                continue
+            variables = {name: value for name, value in variables.items() if _holds_any([value], part_ids)}
         for name, value in variables.items():
             if not name.startswith("__") and any(id(part) in trainable_ids for part in _iter_reachable(value)):
                 raise LearnerError(
@@ -249,12 +252,11 @@ def check_not_shared(model: Any) -> None:
                 )
 
 
-def _holds_any(value: Any, ids: set[int]) -> bool:
-    """Return whether `value` is one of the objects with `ids`, or a container or a cache that holds one directly."""
-    contents = gc.get_referents(value) if type(value) in (dict, list, _LRU_CACHE_TYPE) else []
-    if type(value) is _LRU_CACHE_TYPE:
-        contents += gc.get_referents(*(item for item in contents if type(item) is dict))
-    return id(value) in ids or not ids.isdisjoint(map(id, contents))
+def _holds_any(values: Collection[Any], ids: set[int]) -> bool:
+    """Return whether one of `values` has one of `ids`, or is a container or a cache that holds such an object."""
+    cached = gc.get_referents(*(value for value in values if type(value) is _LRU_CACHE_TYPE))
+    contents = gc.get_referents(*(value for value in (*values, *cached) if type(value) in (dict, list)))
+    return not ids.isdisjoint(map(id, (*values, *cached, *contents)))
 
 
 def _iter_reachable(root: Any) -> Iterator[Any]:

@@ -164,7 +164,7 @@ class StudyStore:
 
     @property
     def has_tensors(self) -> bool:
-        return bool(self.manifest.input_shape) and not upgrades.has_array_columns(self.manifest.format)
+        return not (self.manifest.features or upgrades.has_array_columns(self.manifest.format))
 
     @property
     def tensor_directory(self) -> Path:
@@ -176,7 +176,7 @@ class StudyStore:
         if self.has_tensors:
             order = np.argsort(self.rows.positions)
             return self.load_model_input(order[np.searchsorted(self.rows.positions, frame.index, sorter=order)])
-        return upgrades.read_array_columns(frame, self.manifest.input_shape) if self.manifest.input_shape else frame
+        return frame if self.manifest.features else upgrades.read_array_columns(frame, self.manifest.input_shape)
 
     def load_model_input(self, positions: Array) -> Any:
         """Return the development rows at `positions` in the form that the model accepts."""
