@@ -118,14 +118,14 @@ def compare_studies(name: str, items: list[Any], encoder: nn.Module, collate_fn:
     items, holdout = ([items[index] for index in part] for part in (order[:ROW_COUNT], order[ROW_COUNT:3000]))
     collate = collate_fn or torch.utils.data.default_collate
     settings = {"collate_fn": collate_fn, "device": "cpu", "quiet": True}
-    encoding_seconds, encode_rows = [], sealtune.tuning.encoder.encode_rows
+    encoding_seconds, encode_rows = [], sealtune.tuning.encoder._encode_rows
 
     def encode_timed(*arguments: Any) -> Any:
         features, seconds = time_call(partial(encode_rows, *arguments))
         encoding_seconds.append(seconds)
         return features
 
-    with mock.patch.object(sealtune.tuning.encoder, "encode_rows", encode_timed):
+    with mock.patch.object(sealtune.tuning.encoder, "_encode_rows", encode_timed):
         study, study_seconds = time_call(lambda: sealtune.tune(items, name="frozen", encoder=encoder, **settings))
     rows, labels = zip(*(items[index] for index in study.validation_predictions.index), strict=True)
     torch.set_num_threads(CORE_COUNT)

@@ -1,5 +1,8 @@
-"""Count the kernels of the built-in network's compiled step. Inductor fuses alike on any device."""
+"""Count what limits the built-in network on a GPU, without one: a step's kernels, and a study's sequential epochs."""
 
+import contextlib
+import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,8 +12,9 @@ import pandas as pd
 import torch._inductor
 from torch._inductor.scheduler import NopKernelSchedulerNode
 
+import sealtune
 from direct import make_table_learner
-from harness import run_parts
+from harness import create_sandbox, run_parts
 from sealtune_objectives.mlp.step import GPU_OPTIONS, collect_tensors, trace_step
 from sealtune_objectives.planning import ExecutionPlan
 
@@ -21,6 +25,7 @@ def report_kernels(nodes: list[Any]) -> None:
 
 
 def count_kernels(data: Path) -> None:
+    """Inductor fuses alike on any device."""
     frame = pd.read_csv(data / "tables" / "online_shoppers.csv")
     with (
         tempfile.TemporaryDirectory() as directory,
@@ -33,5 +38,20 @@ def count_kernels(data: Path) -> None:
         torch._inductor.compile(trace_step(step), collect_tensors(step.keywords), options=GPU_OPTIONS | options)
 
 
+def count_sequential_epochs(data: Path) -> None:
+    sys.path.append(str(Path(__file__).absolute().parents[1] / "tests"))
+    from fake_gpu import FakeGpuWorker
+
+    worker, path = FakeGpuWorker(), data.absolute() / "tables" / "online_shoppers.csv"
+    with (
+        create_sandbox() as sandbox,
+        contextlib.chdir(sandbox.directory),
+        mock.patch.dict(os.environ, sandbox.build_environment(), clear=True),
+        mock.patch("sealtune.execution.local_cluster.WorkerProcess", return_value=worker),
+    ):
+        sealtune.tune(path, target="Revenue", device="cuda", baselines=False, quiet=True)
+    print(f"{worker.sequential_epochs} sequential epochs for {worker.job_count} networks (target: at most 64)")
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, {"kernels": count_kernels})
+    run_parts(__doc__, {"epochs": count_sequential_epochs, "kernels": count_kernels})

@@ -13,7 +13,10 @@ _POLL_INTERVAL_SECONDS = 0.1
 
 
 class Channel:
-    """Collects a round's events. The driver receives them all when the round ends, and can take reports earlier."""
+    """Collects the epoch reports and fold results of one round.
+
+    The driver receives all of them when the round ends. Until then, it can poll for the reports.
+    """
 
     def __init__(self) -> None:
         self.cancelled_trials: set[int] = set()

@@ -140,7 +140,10 @@ def run_in_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Learner(Protocol):
-    """Lives in the driver and does not import torch. Its files were written by its module's `prepare_inputs`."""
+    """The driver's interface to one kind of model. It does not import torch.
+
+    It reads the files that the `prepare_inputs` function of its module has written.
+    """
 
     @property
     def problem(self) -> Problem: ...

@@ -1,4 +1,4 @@
-"""Distinguishes the exceptions of the user's code from sealtune's, and carries them out of a worker process."""
+"""Identifies exceptions from the user's code, and serializes them so that the driver can raise them again."""
 
 import pickle
 import sys

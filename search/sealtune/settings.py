@@ -88,7 +88,7 @@ def _parse_dimension(value: Any) -> dict[str, Any]:
 
 
 def _parse_space(value: Any) -> Any:
-    """Keep the name of a function. A union of the two types would report each error once for each."""
+    """Validate `space` as a function name or as a dict. A union type would report each error twice."""
     return value if isinstance(value, str) and ":" in value else _DIMENSIONS.validate_python(value)
 
 

@@ -58,14 +58,14 @@ def test_rival_test_during_the_preflight_check_spends_the_rows(databases, monkey
     results = []
 
     def run_rival_test(rows):
-        if rivals:
-            results.append(rivals.pop().test(model))
+        if competing_splits:
+            results.append(competing_splits.pop().test(model))
         return 1.0
 
-    rivals = []
+    competing_splits = []
     split = sealtune.seal(TABLE, target="churned", metrics=[run_rival_test])
     model = fit_model(split)
-    rivals.append(sealtune.seal(TABLE, target="churned", name="rival"))
+    competing_splits.append(sealtune.seal(TABLE, target="churned", name="rival"))
     with pytest.raises(sealtune.RefusedError) as raised:
         split.test(model)
     assert [raised.value.earlier.result] == results
@@ -89,15 +89,15 @@ def test_running_test_is_not_resumed_as_an_interrupted_one(databases, monkeypatc
 
 
 def test_split_is_redone_if_its_rows_are_used_during_the_preflight_check():
-    rivals = []
+    competing_splits = []
 
     def seal_rival(rows):
-        if not rivals:
-            rivals.append(sealtune.seal(TABLE, target="churned", name="by age", time="age"))
+        if not competing_splits:
+            competing_splits.append(sealtune.seal(TABLE, target="churned", name="by age", time="age"))
         return 1.0
 
     split = sealtune.seal(TABLE, target="churned", metrics=[seal_rival])
-    assert set(rivals[0].development.index) <= set(split.development.index)
+    assert set(competing_splits[0].development.index) <= set(split.development.index)
     assert len(Ledger().list_split_names()) == 2
 
 

@@ -16,7 +16,7 @@ from sealtune_objectives.problem import LearnerError
 SETTINGS = {"trials": 2, "folds": 1, "max_epochs": 1, "workers": 0, "random_split": True}
 
 
-def build(input_shape, n_outputs, dropout, norm, width=4):
+def build_network(input_shape, n_outputs, dropout, norm, width=4):
     return nn.Sequential(nn.Linear(input_shape[0], width), nn.Dropout(dropout), nn.Linear(width, n_outputs))
 
 
@@ -32,7 +32,7 @@ def test_hyperparameter_that_applies_with_one_choice_is_not_reported_as_ignored(
         return torch.optim.SGD(module.parameters(), momentum=params["momentum"])
 
     space = {"algorithm": ["adam", "sgd"], "momentum": (0.5, 0.9), "unused": (1, 2)}
-    assert Case(build, optimizer=make_optimizer, space=space).run_preflight_check().ignored_names == ("unused",)
+    assert Case(build_network, optimizer=make_optimizer, space=space).run_preflight_check().ignored_names == ("unused",)
 
 
 def test_loss_that_broadcasts_one_logit_gets_two_outputs():
@@ -43,7 +43,7 @@ def test_loss_that_broadcasts_one_logit_gets_two_outputs():
 
 
 def test_loss_that_pairs_each_row_with_every_label_is_refused():
-    case = Case(build, loss=lambda outputs, labels: (outputs.sigmoid() - labels).square().mean())
+    case = Case(build_network, loss=lambda outputs, labels: (outputs.sigmoid() - labels).square().mean())
     with pytest.raises(LearnerError, match=r"not lower for correct logits.*shape \(4, 1\)"):
         case.run_preflight_check()
 
@@ -53,7 +53,7 @@ def test_class_weight_of_a_function_space_is_refused_with_a_custom_loss():
         return {"class_weight": trial.suggest_float("class_weight", 1, 5)}
 
     with pytest.raises(sealtune.InputError, match="applies only to the default loss"):
-        sealtune.tune(make_rows(), network=build, loss=nn.CrossEntropyLoss(), space=suggest, **SETTINGS)
+        sealtune.tune(make_rows(), network=build_network, loss=nn.CrossEntropyLoss(), space=suggest, **SETTINGS)
 
 
 def test_estimator_takes_a_function_space():
@@ -71,7 +71,7 @@ def test_study_of_lambdas_is_selected_and_tested_without_them(databases, capsys)
 
     inputs, labels = make_rows()
     settings = SETTINGS | {
-        "network": build,
+        "network": build_network,
         "loss": nn.CrossEntropyLoss(label_smoothing=0.01),
         "optimizer": lambda module, _: torch.optim.Adam(module.parameters()),
         "space": suggest,
@@ -103,7 +103,7 @@ def test_study_of_lambdas_is_selected_and_tested_without_them(databases, capsys)
 @pytest.mark.system
 def test_grid_sampler_has_no_default_trial_and_covers_its_grid(databases, capsys):
     sampler = optuna.samplers.GridSampler({"dropout": [0.0, 0.2]})
-    study = sealtune.tune(make_rows(), network=build, sampler=sampler, **SETTINGS)
+    study = sealtune.tune(make_rows(), network=build_network, sampler=sampler, **SETTINGS)
     assert list_ignored_names(capsys) == []
     summary = study.summary()
     assert (summary["beats_default"], summary["more_trials_may_help"]) == (None, False)

@@ -9,6 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import sealtune
 from sealtune import SealtuneClassifier
 from support import make_customer_frame
 
@@ -53,3 +54,9 @@ def test_categorical_dtype_makes_numbers_categories():
     rows = make_customer_frame(300).astype({"calls": "category"})
     fitted = clone(SMALL_CLASSIFIER).fit(rows[["usage", "calls"]], rows.churned)
     assert [column["kind"] for column in fitted.predictor_.model.schema.inputs["columns"]] == ["number", "category"]
+
+
+def test_list_of_two_integers_is_refused_as_ambiguous():
+    frame = make_customer_frame(100)
+    with pytest.raises(sealtune.InputError, match=r"`space\.patience` is ambiguous"):
+        sealtune.SealtuneClassifier(space={"patience": [3, 6]}).fit(frame.drop(columns="churned"), frame.churned)

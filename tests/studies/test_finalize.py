@@ -19,7 +19,7 @@ def fit_linear(params, train, validation):
     return model
 
 
-def build(input_shape, n_outputs, dropout, norm):
+def build_network(input_shape, n_outputs, dropout, norm):
     return nn.Linear(8, n_outputs)
 
 
@@ -72,7 +72,7 @@ def test_interrupted_final_fit_leaves_the_tested_model(study, monkeypatch):
 
 @pytest.mark.parametrize(
     "learner",
-    [{"network": build}, {"encoder": nn.Tanh(), "hidden": [8], "baselines": False}],
+    [{"network": build_network}, {"encoder": nn.Tanh(), "hidden": [8], "baselines": False}],
     ids=["network", "encoder"],
 )
 @pytest.mark.system

@@ -15,7 +15,7 @@ WIDTH = 1000
 FROZEN_BYTES = 4 * WIDTH * WIDTH
 
 
-def build(input_shape, n_outputs, dropout, norm):
+def build_network(input_shape, n_outputs, dropout, norm):
     backbone = nn.Sequential(nn.Linear(8, WIDTH), nn.Linear(WIDTH, WIDTH)).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for parameter in backbone.parameters():
@@ -24,7 +24,7 @@ def build(input_shape, n_outputs, dropout, norm):
 
 
 def fit(params, train, validation):
-    return build((8,), 1, params["dropout"], "none")
+    return build_network((8,), 1, params["dropout"], "none")
 
 
 def count_bytes(directory):
@@ -33,7 +33,7 @@ def count_bytes(directory):
 
 @pytest.mark.parametrize(
     "learner",
-    [{"network": build, "max_epochs": 2}, {"fit": fit}],
+    [{"network": build_network, "max_epochs": 2}, {"fit": fit}],
     ids=["network", "fit"],
 )
 @pytest.mark.system
@@ -46,4 +46,4 @@ def test_frozen_weights_are_stored_once(learner):
     uri = study.promote(replace=True).uri
     np.testing.assert_array_equal(sealtune.predict(uri, rows[0]), study.predict(rows[0]))
     for module in sealtune.load_models(uri):
-        assert torch.equal(module[0][1].weight, build((8,), 1, 0, "none")[0][1].weight)
+        assert torch.equal(module[0][1].weight, build_network((8,), 1, 0, "none")[0][1].weight)

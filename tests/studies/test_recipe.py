@@ -21,7 +21,7 @@ from sealtune_objectives.problem import LearnerError
 from sealtune_objectives.training import checkpoints
 
 
-def build(input_shape, n_outputs, dropout, norm):
+def build_network(input_shape, n_outputs, dropout, norm):
     normalization = nn.BatchNorm1d(16) if norm == "batch" else nn.Identity()
     return nn.Sequential(nn.Linear(8, 16), normalization, nn.ReLU(), nn.Dropout(dropout), nn.Linear(16, n_outputs))
 
@@ -37,14 +37,14 @@ def make_one_cycle(optimizer, total_steps):
 def test_recipe_gives_the_weights_of_a_hand_written_loop():
     loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 3.0]), label_smoothing=0.1)
     recipe = {"loss": loss, "optimizer": make_sgd, "scheduler": make_one_cycle, "grad_clip": 0.5}
-    case = Case(build, space={"dropout": 0.0}, max_epochs=3, **recipe)
+    case = Case(build_network, space={"dropout": 0.0}, max_epochs=3, **recipe)
     result = case.train_fold()
 
     problem = case.learner.problem
     inputs, labels = torch.tensor(case.data[0][case.positions]), torch.tensor(problem.labels).long()
     fold = problem.folds[0]
     torch.manual_seed(5)
-    module = build((8,), 2, 0.0, "none")
+    module = build_network((8,), 2, 0.0, "none")
     optimizer = make_sgd(module, case.params)
     scheduler = make_one_cycle(optimizer, total_steps=3 * 5)
     states, validation_losses = [], []
@@ -69,7 +69,10 @@ def test_recipe_gives_the_weights_of_a_hand_written_loop():
     ids=["instance", "class", "function"],
 )
 def test_binary_cross_entropy_equals_the_default_loss(loss):
-    actual, expected = Case(build, loss=loss, max_epochs=2).train_fold(), Case(build, max_epochs=2).train_fold()
+    actual, expected = (
+        Case(build_network, loss=loss, max_epochs=2).train_fold(),
+        Case(build_network, max_epochs=2).train_fold(),
+    )
     np.testing.assert_allclose(actual.logits, expected.logits, atol=1e-6)
 
 
@@ -77,14 +80,16 @@ def test_plateau_scheduler_is_stepped_with_the_validation_loss():
     def make_scheduler(optimizer, total_steps):  # no loss beats the first by `threshold`, so training then stops
         return lr_scheduler.ReduceLROnPlateau(optimizer, factor=1e-12, patience=0, threshold=0.999)
 
-    losses = Case(build, scheduler=make_scheduler, max_epochs=4).train_fold().curves["val_loss"]
+    losses = Case(build_network, scheduler=make_scheduler, max_epochs=4).train_fold().curves["val_loss"]
     assert losses[0] != losses[1] == pytest.approx(losses[3], abs=1e-6)
 
 
 def test_plateau_scheduler_in_max_mode_is_stepped_with_the_validation_f1(monkeypatch):
     received = []
     monkeypatch.setattr(lr_scheduler.ReduceLROnPlateau, "step", lambda _, metric: received.append(metric))
-    case = Case(build, scheduler=lambda optimizer, _: lr_scheduler.ReduceLROnPlateau(optimizer, "max"), max_epochs=3)
+    case = Case(
+        build_network, scheduler=lambda optimizer, _: lr_scheduler.ReduceLROnPlateau(optimizer, "max"), max_epochs=3
+    )
     curves = case.train_fold().curves
     assert received == pytest.approx(curves["val_f1"][:2])
 
@@ -94,7 +99,7 @@ def test_scheduler_interval_sets_the_steps_and_their_total(interval, expected_st
     def make_scheduler(optimizer, total_steps):
         return lr_scheduler.LambdaLR(optimizer, lambda step: Path("step").write_text(f"{step} {total_steps}") > 0)
 
-    Case(build, scheduler=make_scheduler, scheduler_interval=interval, max_epochs=3).train_fold()
+    Case(build_network, scheduler=make_scheduler, scheduler_interval=interval, max_epochs=3).train_fold()
     last_step, total_steps = map(int, Path("step").read_text().split())
     assert total_steps == expected_steps
     assert last_step in (total_steps - 1, total_steps)
@@ -106,7 +111,7 @@ def make_decay(optimizer, total_steps):
 
 @pytest.mark.parametrize("interval", ["step", "epoch"])
 def test_schedule_that_collapses_is_accepted_with_an_explicit_interval(interval):
-    case = Case(build, scheduler=make_decay, scheduler_interval=interval)
+    case = Case(build_network, scheduler=make_decay, scheduler_interval=interval)
     case.run_preflight_check()
     assert np.isfinite(case.train_fold().logits).all()
 
@@ -124,22 +129,22 @@ def test_optimizer_is_in_eval_mode_for_validation_and_in_train_mode_for_steps():
             for parameter in self.param_groups[0]["params"]:
                 parameter.data.zero_()
 
-    result = Case(build, optimizer=lambda module, _: ExchangingSGD(module.parameters(), 0.1)).train_fold()
+    result = Case(build_network, optimizer=lambda module, _: ExchangingSGD(module.parameters(), 0.1)).train_fold()
     assert not result.logits.any()
     assert result.curves["train_loss"][-1] < 0.9 * result.curves["train_loss"][0]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_trainable_16_bit_weights_are_trained_in_float32(dtype):
-    actual = Case(lambda *arguments: build(*arguments).to(dtype), max_epochs=2).train_fold()
-    expected = Case(lambda *arguments: build(*arguments).to(dtype).float(), max_epochs=2).train_fold()
+    actual = Case(lambda *arguments: build_network(*arguments).to(dtype), max_epochs=2).train_fold()
+    expected = Case(lambda *arguments: build_network(*arguments).to(dtype).float(), max_epochs=2).train_fold()
     np.testing.assert_array_equal(actual.logits, expected.logits)
 
 
 @pytest.mark.parametrize(("settings", "expected"), [({}, "float32"), ({"precision": "bfloat16"}, "bfloat16")])
 def test_precision_applies_to_the_forward_pass_and_never_to_the_loss(settings, expected):
     def build_recording(*arguments):
-        network = build(*arguments)
+        network = build_network(*arguments)
         network.register_forward_hook(lambda _, __, outputs: Path(f"forward {outputs.dtype}").touch())
         return network
 
@@ -155,13 +160,13 @@ def test_precision_applies_to_the_forward_pass_and_never_to_the_loss(settings, e
 
 
 def test_searched_batch_size_trains_like_the_setting():
-    searched = Case(build, space={"batch_size": 16}, batch_size=None, max_epochs=2).train_fold()
-    np.testing.assert_array_equal(searched.logits, Case(build, batch_size=16, max_epochs=2).train_fold().logits)
+    searched = Case(build_network, space={"batch_size": 16}, batch_size=None, max_epochs=2).train_fold()
+    np.testing.assert_array_equal(searched.logits, Case(build_network, batch_size=16, max_epochs=2).train_fold().logits)
 
 
 def test_list_of_two_integers_is_ambiguous_in_python():
     with pytest.raises(sealtune.InputError, match=r"width.*\(16, 64\)"):
-        sealtune.tune(make_rows(), network=build, space={"width": [16, 64]})
+        sealtune.tune(make_rows(), network=build_network, space={"width": [16, 64]})
 
 
 @pytest.mark.parametrize(
@@ -179,7 +184,7 @@ def test_list_of_two_integers_is_ambiguous_in_python():
 )
 def test_unusable_recipe_is_refused_before_training(recipe, message):
     with pytest.raises(LearnerError, match=message):
-        Case(build, **recipe).run_preflight_check()
+        Case(build_network, **recipe).run_preflight_check()
 
 
 @pytest.mark.system
@@ -189,7 +194,7 @@ def test_hyperparameters_without_effect_are_named_before_the_search(capsys, data
 
     sealtune.tune(
         make_rows(),
-        network=lambda shape, n_outputs, dropout, norm: build(shape, n_outputs, dropout, "none"),
+        network=lambda shape, n_outputs, dropout, norm: build_network(shape, n_outputs, dropout, "none"),
         optimizer=make_optimizer,
         scheduler=lambda optimizer, total_steps: lr_scheduler.LambdaLR(optimizer, lambda step: step / total_steps),
         space={"momentum": (0.5, 0.9), "unused": (1, 5)},
@@ -205,12 +210,12 @@ def test_hyperparameters_without_effect_are_named_before_the_search(capsys, data
 
 def test_class_weight_is_refused_with_a_custom_loss():
     with pytest.raises(sealtune.InputError, match="applies only to the default loss"):
-        sealtune.tune(make_rows(), network=build, loss=nn.CrossEntropyLoss(), space={"class_weight": (1, 5)})
+        sealtune.tune(make_rows(), network=build_network, loss=nn.CrossEntropyLoss(), space={"class_weight": (1, 5)})
 
 
 def test_optimizer_instance_is_refused():
     with pytest.raises(sealtune.InputError, match=r"`optimizer` must be a function.*got Adam"):
-        sealtune.tune(make_rows(), network=build, optimizer=torch.optim.Adam(nn.Linear(1, 1).parameters()))
+        sealtune.tune(make_rows(), network=build_network, optimizer=torch.optim.Adam(nn.Linear(1, 1).parameters()))
 
 
 class Preempted(BaseException):
@@ -228,7 +233,7 @@ def augment_randomly(inputs):
 class CountingNetwork(nn.Module):
     def __init__(self, input_shape, n_outputs, dropout, norm):
         super().__init__()
-        self.body = build(input_shape, n_outputs, dropout, norm)
+        self.body = build_network(input_shape, n_outputs, dropout, norm)
         nn.utils.parametrizations.spectral_norm(self.body[0])
         self.step_count, self.generator = 0, torch.Generator().manual_seed(0)
 
@@ -267,7 +272,7 @@ def make_adamw(module, params):
 @pytest.mark.parametrize(
     ("steps_per_run", "network", "recipe"),
     [
-        (2, build, {"optimizer": make_adamw, "scheduler": make_one_cycle}),
+        (2, build_network, {"optimizer": make_adamw, "scheduler": make_one_cycle}),
         (7, CountingNetwork, {"optimizer": DecayingSgd, "scheduler": DelayedScheduler}),
     ],
 )
@@ -301,7 +306,7 @@ def test_fold_that_is_interrupted_repeatedly_equals_an_uninterrupted_one(
 
 
 def test_short_fold_writes_no_checkpoint(tmp_path):
-    case = Case(build, max_epochs=1)
+    case = Case(build_network, max_epochs=1)
     job = Job(0, 0, case.params, seed=0, checkpoint_directory=str(tmp_path / "checkpoint"))
     *_, result = case.learner.make_trainer_factory()(ExecutionPlan("cpu", slots=1), 0).advance([job], 100)
     assert result.failure is None
@@ -310,7 +315,7 @@ def test_short_fold_writes_no_checkpoint(tmp_path):
 
 def test_fold_that_cannot_be_pickled_trains_with_a_warning(tmp_path, monkeypatch):
     def build_with_lock(*arguments):
-        module = build(*arguments)
+        module = build_network(*arguments)
         module.lock = threading.Lock()
         return module
 
@@ -327,5 +332,5 @@ def test_gradient_checkpointing_does_not_change_the_weights():
         def forward(self, rows):
             return checkpoint(super().forward, rows, use_reentrant=False)
 
-    actual = Case(lambda *arguments: Recomputing(*build(*arguments)), max_epochs=2).train_fold()
-    np.testing.assert_array_equal(actual.logits, Case(build, max_epochs=2).train_fold().logits)
+    actual = Case(lambda *arguments: Recomputing(*build_network(*arguments)), max_epochs=2).train_fold()
+    np.testing.assert_array_equal(actual.logits, Case(build_network, max_epochs=2).train_fold().logits)

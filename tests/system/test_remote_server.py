@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 from mlflow.utils import rest_utils
@@ -59,6 +60,24 @@ def test_live_holder_outlasts_its_lease_whatever_the_clients_clock(client, model
             pass
         check_held()
     assert "Waiting for another promotion" in caplog.text
+
+
+def test_holder_and_heartbeat_never_renew_at_once(client, model_name, monkeypatch):
+    monkeypatch.setattr(registered_model, "_RENEWALS_PER_LEASE", 1000)
+    set_tag, intervals = client.set_registered_model_tag, []
+
+    def set_tag_slowly(*arguments):
+        start = time.monotonic()
+        time.sleep(0.05)
+        set_tag(*arguments)
+        intervals.append((start, time.monotonic()))
+
+    monkeypatch.setattr(client, "set_registered_model_tag", set_tag_slowly)
+    with lock_promotion(client, model_name) as check_held:
+        for _ in range(3):
+            check_held()
+    assert len(intervals) > 4  # the owner's tag, three checks, and the heartbeat
+    assert all(end <= next_start for (_, end), (next_start, _) in pairwise(sorted(intervals)))
 
 
 def test_lock_of_a_killed_holder_expires(client, model_name):

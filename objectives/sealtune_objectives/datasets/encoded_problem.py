@@ -16,7 +16,7 @@ _WEIGHT_CLIPPING_ITERATIONS = 8
 
 @dataclass(frozen=True)
 class TargetEncodings:
-    """The features derived from labels. Each fold has its own values, computed without its validation labels."""
+    """The target-encoded features of each fold, computed without that fold's validation labels."""
 
     columns: Array
     values: Array

@@ -47,7 +47,7 @@ class RawRows:
 
 
 def dump_encoder(module: torch.nn.Module, rows: RawRows, allows_data: bool) -> Parameters:
-    """Pickle a frozen copy of `module`. Raise `LearnerError` unless it gives each row features of its own."""
+    """Pickle a frozen copy of `module`. Raise `LearnerError` if a row's features depend on its batch."""
     schema = rows.stored.schema
     copied: Any = Snapshot({"encoder": module}).load()["encoder"]
     network = FlatInputs(copied, schema["structure"], [part["name"] for part in schema["parts"]]).cpu().eval()

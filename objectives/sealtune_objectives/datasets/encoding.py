@@ -66,7 +66,7 @@ def prepare_encoded_array(inputs: ArrayInputs, directory: Path) -> Preprocessing
 
 
 def encode_table(inputs: TableInputs, problem: Problem, with_ramps: bool = True) -> EncodedTable:
-    """Fit an encoding and apply it. Of an encoding that is already fitted, only the target encodings are renewed."""
+    """Fit an encoding and apply it. With `inputs.fitted_config`, only the target encodings are fitted."""
     frame, schema, folds = inputs.frame, inputs.schema, problem.folds
     encoding: Encoding = copy.deepcopy(inputs.fitted_config)
     if encoding is None:

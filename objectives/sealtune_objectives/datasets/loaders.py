@@ -55,7 +55,10 @@ def read_seeded(take: Callable[[Array], NamedArrays], request: tuple[Array, int]
 
 
 class LoaderPool:
-    """Runs `function` for any process of this user that has `call`, which pickles as the path of a Unix socket."""
+    """Serves calls of `function` from forked processes, over a Unix socket.
+
+    The attribute `call` holds only the socket's path, so it can be pickled and sent to a worker.
+    """
 
     def __init__(self, function: Callable[[Any], Any], process_count: int) -> None:
         """With `process_count=0`, a thread of this process runs `function`."""

@@ -152,7 +152,7 @@ class HoldoutRequiredError(Exception):
 
 
 class _InputsAccessed(BaseException):
-    """It is no `Exception`, so that the handlers of a fit function do not catch it."""
+    """Signals a read of `validation.inputs`. A fit function's `except Exception` does not catch it."""
 
 
 class _InSampleFoldData(FoldData):

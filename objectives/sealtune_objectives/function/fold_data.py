@@ -74,7 +74,10 @@ class FitContext:
         return self._checkpoint_directory
 
     def close(self) -> None:
-        """Remove the directory if it is temporary, or if the driver may have removed it while it was still written."""
+        """Remove the job's directory if it is temporary, or if the trial was cancelled.
+
+        The driver removes a cancelled trial's directory too, but the fit function may have written to it since.
+        """
         if self.job.checkpoint_directory is None or self.job.trial in self._channel.cancelled_trials:
             shutil.rmtree(self._directory, ignore_errors=True)
 

@@ -1,4 +1,4 @@
-"""A row's model inputs are the result of `collate_fn` for that item alone, so no other row's padding affects them."""
+"""Applies the user's `collate_fn` to one item at a time, so that no row is padded to the length of another."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping

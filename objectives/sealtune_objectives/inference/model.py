@@ -87,7 +87,7 @@ class Model:
     members: tuple[Member, ...]
     decision_rule: DecisionRule
     inherited_digest: str | None = None
-    """The digest under which claims and registered versions already know this model, if that is not of its files."""
+    """The digest of an upgraded model in its original format. Claims and registered versions refer to it."""
     code: Mapping[str, bytes] = field(default_factory=dict)
     """The source files that load and run it where it is deployed, by name."""
     collate_fn: Parameters | None = None
@@ -202,7 +202,7 @@ class Model:
 
 
 def _remove_shared_tensors(tensors: Weights) -> dict[str, str]:
-    """Keep one name for each array object in `tensors`. Return the kept name by each removed one."""
+    """Remove duplicate references to one array from `tensors`. Return a map from removed name to kept name."""
     kept_names: dict[int, str] = {}
     names = {name: kept_names.setdefault(id(tensors[name]), name) for name in sorted(tensors)}
     aliases = {alias: name for alias, name in names.items() if alias != name}

@@ -1,4 +1,4 @@
-"""Trains many networks as one batched model. Each occupies a slot, and the data stays on the device."""
+"""Trains many networks as one batched model, in which each occupies a slot. The data stays on the device."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

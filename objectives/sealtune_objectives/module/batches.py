@@ -35,7 +35,10 @@ def shuffle_rows(task: Task, job: Job, epoch: int) -> Array:
 
 
 class FoldBatches:
-    """No method may advance a global random generator, or a resumed fold would differ from an uninterrupted one."""
+    """Loads the batches of one job from the host's memory or from disk.
+
+    No method may advance a global random generator, or a resumed fold would differ from an uninterrupted one.
+    """
 
     def __init__(self, task: Task, job: Job, device: str) -> None:
         self._task = task

@@ -75,7 +75,7 @@ class CudaSlot:
         return outputs, graph.replay
 
     def release_graphs(self) -> None:
-        """Call this before a job's first step, because destroying a graph frees its stream's cuBLAS workspace."""
+        """Destroy the previous job's graphs. This frees the cuBLAS workspace, so it must precede the first step."""
         self._stream.synchronize()
         while self._graphs:
             self._graphs.pop().reset()
@@ -83,7 +83,10 @@ class CudaSlot:
 
 
 class ConcurrentTrainer:
-    """An exception in any job ends `advance`, and the driver then repeats the unfinished jobs without graphs."""
+    """Interleaves jobs on one GPU, each in its own `CudaSlot`.
+
+    An exception in any job ends `advance`. The driver then repeats the unfinished jobs without graphs.
+    """
 
     def __init__(self, task: Task, plan: ExecutionPlan) -> None:
         self.plan = plan

@@ -43,7 +43,10 @@ def export_trial(task: Task, trial: TrialModels) -> ExportedNetwork | str:
 
 
 def build_for_export(task: Task, params: Params) -> FlatInputs:
-    """Return a new network in evaluation mode. It has seen no row, which it might keep, unless it has lazy layers."""
+    """Return a new network in evaluation mode.
+
+    A module could cache its inputs, so it is run on rows only if it has lazy layers to initialize.
+    """
     builder = task.builder
     function = builder.load_functions()["network"]
     seed_libraries(_EXPORT_SEED)

@@ -66,7 +66,7 @@ def check_network(
         return checks[repr(params)]
 
     def has_effect(name: str, values: Collection[Any]) -> bool:
-        """Try each distinct variant, because a hyperparameter may apply only with one choice of another."""
+        """Return whether `values` of hyperparameter `name` change the behavior of any distinct variant."""
         bases = [check.params for check in distinct.values() if name in check.params]
         try:
             behaviors = ({get_check({**base, name: value}).behavior for value in values} for base in bases)

@@ -78,7 +78,7 @@ def train_fold(training: "FoldTraining") -> Iterator[EpochReport | FoldResult | 
 
 @dataclass
 class FoldState:
-    """Everything that training a fold can modify. Checkpoints refer to this class by its name."""
+    """The mutable state of one fold in training. Checkpoints refer to this class by name, so do not rename it."""
 
     network: FlatInputs
     optimizer: torch.optim.Optimizer

@@ -163,7 +163,7 @@ def _list_library_closure(value: Any) -> list[Any]:
 
 
 def _split_tensor(tensor: Any) -> list[Any]:
-    """A tensor's pickle differs between runs, because it holds the address of its storage."""
+    """Return the dtype, shape and content of `tensor`. Its pickle cannot be hashed, as it holds an address."""
     with suppress(RuntimeError, TypeError, ValueError):  # a lazy, sparse or meta tensor has no values to read
         content = tensor.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8).numpy()
         return [str(tensor.dtype), tuple(tensor.shape), tensor.requires_grad, content]
@@ -183,7 +183,7 @@ def _reduce_object(value: Any) -> list[Any]:
 
 
 def _is_written_in_class(name: str, member: Any) -> bool:
-    """Exclude what Python and decorators add to a class, which depends on their versions."""
+    """Return False for members that Python or a decorator generated, because those vary between versions."""
     if name.startswith("__") and name.endswith("__"):
         return (
             isinstance(member, FunctionType)

@@ -24,7 +24,10 @@ from sealtune_objectives.problem import LearnerError
 
 T = TypeVar("T")
 NAMESPACES = object()
-"""Stands in a pickle of `CopyingPickler` for the copied globals. Loading it completes them, so it must come last."""
+"""A sentinel that must be the last object that a `CopyingPickler` dumps.
+
+Unpickling it calls `_complete_namespaces` on the globals of the copied functions.
+"""
 _MAX_REFERENCE_DEPTH = 5
 _LRU_CACHE_TYPE = type(functools.cache(int))
 
@@ -208,7 +211,10 @@ class _SnapshotUnpickler(pickle.Unpickler):
 
 
 def _has_incomplete_state(value: Any) -> bool:
-    """An optimizer's `__getstate__` drops a subclass's attributes, and that of a parametrized layer raises."""
+    """Return whether `value` must be pickled by its `__dict__`, bypassing `__getstate__`.
+
+    An optimizer's `__getstate__` drops the attributes of a subclass, and that of a parametrized layer raises.
+    """
     if is_module(value):
         return bool(sys.modules["torch"].nn.utils.parametrize.is_parametrized(value))
     return "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].optim.Optimizer)
@@ -290,5 +296,5 @@ def is_module(value: Any) -> bool:
 
 
 def _has_method(value: Any, name: str) -> bool:
-    """Looks at the type only, since reading an attribute of a lazy module or a proxy can have side effects."""
+    """Return whether the type of `value` defines `name`. `hasattr` could have side effects on a proxy."""
     return any(name in vars(base) for base in type(value).__mro__)

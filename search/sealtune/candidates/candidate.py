@@ -25,11 +25,11 @@ from sealtune_objectives.scoring.predictions import Metrics, Predictions
 @dataclass(frozen=True)
 class Candidate:
     build_model: Callable[[DecisionRule, bool], Model]
-    """Takes `is_refit`, and is called on first use. A summary needs neither the weights nor the user's code."""
+    """Maps a decision rule and `is_refit` to the model. It is lazy, because a summary needs no weights."""
     out_of_fold_logits: Array
     """`[row, class]`, for `rows.validation_indices`. They come from `fold_model`, as all validation metrics do."""
     sources: tuple[Source, ...]
-    """What its members come from, best trial first."""
+    """The trials and the baseline that provide its members, best trial first."""
     is_refit: bool
     rows: DevelopmentRows
     tuned_rule: DecisionRule

@@ -191,7 +191,7 @@ class _ExtraModelTrainer:
         )
 
     def train_refit(self, source: Source) -> None:
-        """Train on all rows. A fit function that reads `validation.inputs` gets a holdout instead."""
+        """Train `source` on all rows, or hold some out if its fit function reads `validation.inputs`."""
         study = self._study
         holdout = choose_holdout(study.problem)
         checkpoint_root = study.extra_models.directory / f"{source.refit_key}-checkpoints"

@@ -71,7 +71,10 @@ def _iter_references(
 
 
 def _iter_cases(study: StudyStore, candidate: Candidate, model: Model) -> Iterator[tuple[str, Model, Any, Array]]:
-    """Like `_iter_references`, with the rows' inputs. An encoder runs on a few rows, and its members on its outputs."""
+    """Yield the items of `_iter_references`, with the rows' inputs in place of their indices.
+
+    An encoder is slow, so it is checked on `_ENCODED_ROW_COUNT` rows. The members get its stored outputs.
+    """
     for number, (name, part, indices, logits) in enumerate(_iter_references(study, candidate, model)):
         if not model.encoder:
             yield name, part, study.load_model_input(indices), logits

@@ -1,4 +1,4 @@
-"""Represent arrays of any size and Datasets as a table, by which the guard identifies their rows."""
+"""Loads arrays and Datasets as a `Table`, whose columns the guard uses to identify rows."""
 
 import sys
 from collections.abc import Mapping
@@ -327,7 +327,7 @@ def _cast_to_float32(schema: TensorSchema) -> TensorSchema:
 
 
 def _infer_schema(source: _Source, item_format: ItemFormat | None) -> TensorSchema:
-    """With `item_format`, the parts are those of the first item, before collation."""
+    """Return the schema of `source`. With `item_format`, it describes the first item before collation."""
     if item_format:
         (item,) = list_items(source.rows.take(np.arange(1)))
         specs = [TensorSpec(name=name, shape=list(part.shape), dtype=part.dtype.name) for name, part in item.items()]

@@ -58,7 +58,7 @@ class UserFrames:
 @dataclass(frozen=True)
 class UserTensors:
     sources: dict[Origin, Any]
-    """Each is a Dataset, or a tuple that starts with the inputs."""
+    """The user's data by origin: a Dataset, or a tuple whose first element holds the inputs."""
     rows: IndexedRows
     eval_dataset: Any = None
     collate_fn: CollateFunction | None = None

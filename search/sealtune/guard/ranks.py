@@ -89,7 +89,7 @@ class RankReader:
     """Computes a table's coordinates along the columns of any record, caching each column."""
 
     def __init__(self, table: TableFingerprint, is_filter: bool = False) -> None:
-        """`is_filter` skips alignments that mostly repeat another one. The rest suffice to find candidate records."""
+        """With `is_filter`, skip redundant column alignments. That suffices to find candidate records."""
         self._table, self._is_filter = table, is_filter
         self._words = [_split_words(name) for name in table.columns]
         self._find = cache(self._find_column)

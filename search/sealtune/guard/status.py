@@ -19,7 +19,7 @@ class EarlierTest:
     spent: Array
     """A mask of the current table's rows that this test scored."""
     rows_scored: int
-    """The size of the test, including rows that are not in the current table."""
+    """The row count of the test, including rows that are not in the current table."""
 
     def count_overlap(self, mask: Array) -> int:
         return int((self.spent & mask).sum())

@@ -1,4 +1,4 @@
-"""Compares a challenger with the champion, paired, on development rows that neither prediction was trained on."""
+"""Compares a challenger with the champion by a paired test, on rows that are out of sample for both."""
 
 import tempfile
 from collections.abc import Callable

@@ -23,7 +23,7 @@ from sealtune_objectives.inference.model import Model, Schema
 
 _MAX_THREADS = 4  # each holds the features of one chunk
 _blas_limit_lock = threading.Lock()
-"""Overlapping calls would restore each other's limit, which applies to the whole process."""
+"""Serializes changes of the BLAS thread limit, which is global to the process."""
 
 
 def resolve_model(workspace: Workspace, reference: str) -> tuple[Schema, Callable[[Any], Any]]:

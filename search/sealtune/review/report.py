@@ -100,7 +100,7 @@ def render_report(summary: Summary, slice_by: str | None = None) -> str:
 
 
 def _call_chart_function(study: StudyStore, name: str, *arguments: object) -> Any:
-    """Return the cached result of a function of `charts`. A test changes no chart, so it needs no matplotlib."""
+    """Return the cached result of the function `name` of `charts`. A cache hit avoids importing matplotlib."""
 
     def call() -> Any:
         from sealtune.review import charts

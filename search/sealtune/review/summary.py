@@ -99,7 +99,10 @@ class Summary:
 
     @property
     def beats_floor(self) -> bool:
-        """Whether F1 at the trial's own threshold exceeds the floor. A recall or cost rule may lower F1 on purpose."""
+        """Whether the lower bound of the F1 interval exceeds `floor_f1`.
+
+        It uses the F1-optimal threshold, because a recall or cost rule may lower F1 on purpose.
+        """
         return self._tuned.f1_interval[0] > self.floor_f1
 
     @property
@@ -115,7 +118,7 @@ class Summary:
         return Costs.from_confusion(metrics.confusion, *costs) if costs else None
 
     def build_sentences(self) -> list[str]:
-        """Return the results, and only such advice as calls for a decision. `as_dict` has every comparison."""
+        """Return the summary as sentences. Advice is included only if the user has a decision to make."""
         candidate = self.candidate
         states = Counter(trial.state.name for trial in self.trials)
         counts = ", ".join(f"{states[status]} {word}" for status, word in _STATE_NAMES.items() if states[status])

@@ -54,7 +54,7 @@ class SearchState:
     pickles: dict[str, PickledState] = field(default_factory=dict)
     """The states of `sampler` and `pruner`."""
     ended_trial_count: int = 0
-    """The `trials` of a search that ended with fewer, because its space was covered or `study.stop` was called."""
+    """The requested `trials` if the search ended early, by covering its space or by `study.stop`; otherwise 0."""
     random_states: dict[str, Any] = field(default_factory=dict)
     """What format 1 has in place of `pickles`: the state of each random generator of the sampler."""
 

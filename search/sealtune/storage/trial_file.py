@@ -36,7 +36,10 @@ class TrialOutputs:
 def write_trial_file(
     path: Path, outputs: TrialOutputs, fold_models: list[FoldModel], study_directory: Path, **metadata: str
 ) -> None:
-    """Frozen tensors go to `study_directory` under their digests, so that all folds and trials share them."""
+    """Write `outputs` and `fold_models` to one safetensors file.
+
+    Frozen tensors are stored in `study_directory` under their digests, so that all folds and trials share them.
+    """
     tensors = {"logits": outputs.logits, "offsets": outputs.offsets}
     tensors |= {f"curves/{name}": curve for name, curve in outputs.curves.items()}
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
@@ -96,7 +99,7 @@ def _read_group(file: "safetensors.safe_open", prefix: str) -> dict[str, Array]:
 
 
 class CheckpointStore:
-    """Safe to use from several threads."""
+    """The checkpoints and finished folds of running trials. It is thread-safe."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -159,7 +162,10 @@ class ExtraModelRecord(BaseModel):
 
 
 class ExtraModelStore:
-    """Each entry has a trial file and a record. The record is written last, so it marks a complete entry."""
+    """Stores refits, final fits and the trees of an ensemble by key.
+
+    Each entry has a trial file and a JSON record. The record is written last, so it marks a complete entry.
+    """
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory

@@ -50,7 +50,7 @@ class FinishedTrial:
 
 
 def is_own_finished_trial(trial: FrozenTrial) -> bool:
-    """Return False also for a trial that the user added to the Optuna study, which informs only the sampler."""
+    """Return whether sealtune has finished `trial`. One that the user added to the Optuna study does not count."""
     return trial.state.is_finished() and METRICS_KEY in trial.user_attrs
 
 
@@ -251,7 +251,10 @@ CODE_DIGEST_ATTR = "code_digest"
 
 @dataclass(frozen=True)
 class TrialMetrics:
-    """A field is None if it does not apply: `val_` metrics require all folds, and a learner may have no epochs."""
+    """The metrics of a finished trial.
+
+    A field is None if it does not apply: `val_` metrics require all folds, and a learner may have no epochs.
+    """
 
     epochs_trained: int
     """Summed over folds, excluding cached results."""

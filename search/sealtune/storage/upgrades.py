@@ -75,7 +75,7 @@ def read_array_columns(frame: Any, input_shape: tuple[int, ...]) -> Any:
 
 
 def is_trainable(study_format: int) -> bool:
-    """The trials of format 1 had another training recipe."""
+    """Return whether new trials can be added. Format 1 had another training recipe, so it takes none."""
     return study_format > 1
 
 
@@ -89,7 +89,10 @@ def check_trainable(study_format: int, name: str) -> None:
 
 
 def has_pooled_encodings(study_format: int, directory: Path) -> bool:
-    """Format 1 stored target encodings of all rows, so its models do not reproduce their validation logits."""
+    """Return whether the study's target encodings were fitted on all rows, as in format 1.
+
+    Its models then do not reproduce their validation logits.
+    """
     return study_format == 1 and any("rare_levels" in column for column in _read_encoding(directory).get("columns", []))
 
 

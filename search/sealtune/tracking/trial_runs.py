@@ -48,7 +48,7 @@ class MetricPoint(NamedTuple):
 
 @dataclass(frozen=True)
 class RunningTrial:
-    """What is known of a trial before it ends. One thread adds reports, while another may read `points`."""
+    """The params and curves of a running trial. One thread adds reports, while another may read `points`."""
 
     number: int
     params: dict[str, Any]
@@ -349,7 +349,7 @@ def _iter_curve_points(curves: Curves, start_time: int, end_time: int) -> Iterat
 
 @cache
 def _build_curve_key(fold: int, name: str) -> str:
-    """Fold 0 has the short key, because every trial trains it and can be compared on it."""
+    """Return the MLflow key of a curve. That of fold 0 omits the fold, because all trials train that one."""
     return f"epoch/fold_{fold}/{to_mlflow_key(name)}" if fold else f"epoch/{to_mlflow_key(name)}"
 
 

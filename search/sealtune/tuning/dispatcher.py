@@ -25,7 +25,7 @@ _Round = Future[list[EpochReport | FoldResult]]
 
 
 class _ListenerError(BaseException):
-    """Carries an exception of the driver through a fit function in the same thread, which must not handle it."""
+    """Wraps an exception of the driver, so that an in-process fit function's `except Exception` misses it."""
 
 
 class _BrokenDeviceError(Exception):
@@ -44,12 +44,12 @@ class _WorkerState:
 
     @property
     def capacity(self) -> int:
-        """More than the slot count, so that a queued job can take a slot in the epoch that frees it."""
+        """The number of jobs to assign. It exceeds the slot count, so that a freed slot is refilled at once."""
         return self.plan.slots + math.ceil(self.plan.slots / 4)
 
     @property
     def is_underused(self) -> bool:
-        """An empty slot wastes time on a GPU. A CPU skips empty slots, so there only an idle core does."""
+        """Whether a speculative job costs nothing: a GPU computes empty slots too, and a CPU core may be idle."""
         return self.plan.device != "cpu" or len(self.jobs) < min(self.plan.slots, _JOBS_PER_BUSY_CORE)
 
 
@@ -104,7 +104,7 @@ class Dispatcher:
                 except _BrokenDeviceError:
                     self._replace_worker(worker)
                 except WorkerLostError:
-                    self._blame_running_job(worker)
+                    self._record_worker_exit(worker)
                     self._replace_worker(worker)
 
     def _load_trainers(self, workers: list[_WorkerState]) -> None:
@@ -204,7 +204,7 @@ class Dispatcher:
         self._stop_fit_functions()
 
     def _stop_fit_functions(self) -> None:
-        """Stop the fit functions of ended trials. Each still uses up its round, so the rotation is unaffected."""
+        """Cancel the running fit functions of ended trials. Their rounds are still collected, in the same order."""
         for worker in self._workers:
             if worker.plan.trains_whole_jobs and (cancelled := self._find_cancelled_trials(worker)):
                 worker.handle.cancel_trials(cancelled)
@@ -224,8 +224,8 @@ class Dispatcher:
             worker.jobs.append(job)
             worker.unsent_jobs.append(job)
 
-    def _blame_running_job(self, worker: _WorkerState) -> None:
-        """Fail the trial of a job that its worker has exited in twice. One exit may have an external cause."""
+    def _record_worker_exit(self, worker: _WorkerState) -> None:
+        """Count a worker's exit against its running job, and fail the trial at `_MAX_EXITS_PER_JOB` exits."""
         if worker.plan.slots > 1 or len(worker.jobs) == len(worker.unsent_jobs):
             return
         job = worker.jobs[0]  # a single slot trains its jobs in order

@@ -45,7 +45,11 @@ def get_code_digest(study: StudyStore) -> str | None:
 
 
 def run_preflight_check(learner: Learner, cluster: Cluster) -> Preflight:
-    """If the check kills its worker, check only the first params. The search fails each trial that does the same."""
+    """Run the learner's preflight check in a worker.
+
+    If the worker exits, a new one checks only the params of trial 0. Other params may exhaust the memory, and the
+    search then fails those trials.
+    """
     with translate_learner_errors():
         try:
             return learner.run_preflight_check(make_runner(cluster.get_probe_worker()))

@@ -29,7 +29,10 @@ Prefix = tuple[tuple[str, Any], ...]
 
 
 class Coverage:
-    """The space is a tree of prefixes. A prefix is exhausted if it is a whole trial, or if all its children are."""
+    """Tracks which combinations of a finite search space have been tried.
+
+    The space is a tree of prefixes. A prefix is exhausted if it is a whole trial, or if all its children are.
+    """
 
     def __init__(self) -> None:
         self._exhausted: set[Prefix] = set()
@@ -120,7 +123,10 @@ def is_grid_covered(grid: dict[str, list[Any]], trials: list[FrozenTrial]) -> bo
 
 
 class Resumable(Generic[T]):
-    """Holds a sampler or a pruner with its latest pickle, and continues from `saved` if that is of the same object."""
+    """A sampler or a pruner, with a pickle of its latest state.
+
+    If the user passes an object equal to that of the previous run, the state in `saved` replaces it.
+    """
 
     def __init__(
         self, setting: str, provided: T, saved: PickledState | None, warn: Callable[[str], None], name: str = ""

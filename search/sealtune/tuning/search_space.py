@@ -198,7 +198,10 @@ _EXAMPLES_FILE = "space_examples.json"
 
 @dataclass(frozen=True, kw_only=True)
 class FunctionSpace(SearchSpace):
-    """`distributions` is empty, and `defaults` holds the values of the hyperparameters that the function omits."""
+    """A search space that the user's `space(trial)` function defines.
+
+    `distributions` is empty, and `defaults` holds the values of the hyperparameters that the function omits.
+    """
 
     function_name: str
     resolve_function: Callable[[str], Callable[..., Any]] | None
