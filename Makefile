@@ -22,7 +22,7 @@ test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-system: install .venv/installed-system
-	$(BIN)/pytest -m system --numprocesses 3 --dist worksteal -rs --durations 20
+	$(BIN)/pytest -m system --numprocesses 2 --dist worksteal -rs --durations 20
 
 lint: install
 	$(BIN)/ruff check .

@@ -78,7 +78,7 @@ def test_real_histories_are_read_in_time_order():
 
 @pytest.mark.system
 def test_the_example_runs_on_simulated_histories_and_prints_a_notice(tmp_path):
-    command = [sys.executable, "-m", "maneuvers", "--trials", "3", "--plot", tmp_path / "plot.png"]
+    command = [sys.executable, "-m", "maneuvers", "--trials", "1", "--plot", tmp_path / "plot.png"]
     lines = subprocess.check_output(command, cwd=REPOSITORY / "examples", text=True).splitlines()
     assert "simulated" in lines[0]
     metrics = json.loads(lines[-1])

@@ -370,6 +370,6 @@ def rollback(model: str) -> "Promotion":
     from sealtune.registry.promotion import rollback_champion
     from sealtune.tracking.store import Tracking
 
-    tracking = Tracking(Workspace())
+    tracking = Tracking.from_environment(Workspace())
     with tracking.translate_errors():
         return rollback_champion(tracking, model)

@@ -359,7 +359,7 @@ def test_packed_lstm_is_tuned_tested_and_served_on_unseen_lengths(databases):
     from sealtune.tracking.models import download_model
     from sealtune.tracking.store import Tracking
 
-    tracking = Tracking(study.store.workspace)
+    tracking = Tracking.from_environment(study.store.workspace)
     (logged,) = tracking.client.search_logged_models([tracking.client.get_experiment_by_name("s").experiment_id])
     with download_model(tracking, logged.model_id) as directory:
         model = load_model(str(directory))

@@ -61,3 +61,4 @@ def test_model_that_scores_far_below_its_reported_f1_is_refused():
 
     with pytest.raises(sealtune.InputError, match=r"reported a validation F1 of 1\.000.*scaling"):
         sealtune.tune(make_rows(), fit=fit_on_shifted_inputs, folds=1, random_split=True, workers=0)
+    assert not sealtune.studies()

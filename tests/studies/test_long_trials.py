@@ -49,7 +49,7 @@ def test_each_fold_has_its_own_curve_and_a_failed_trial_shows_its_cause(database
 
 
 def test_interrupted_run_is_continued_unless_its_number_now_has_other_params(databases):
-    tracking = Tracking(Workspace())
+    tracking = Tracking.from_environment(Workspace())
     experiment = tracking.get_or_create_experiment("s")
 
     def open_writer():

@@ -237,7 +237,7 @@ def test_credentials_are_redacted(user, monkeypatch):
 
 
 def test_experiment_creation_error_includes_the_store_message(databases):
-    tracking = Tracking(Workspace())
+    tracking = Tracking.from_environment(Workspace())
     with pytest.raises(sealtune.TrackingError, match="exceeds the maximum length"), tracking.translate_errors():
         tracking.get_or_create_experiment("x" * 600)
 

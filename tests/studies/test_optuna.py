@@ -92,7 +92,7 @@ def test_pruner_stops_the_built_in_network_within_a_holdout_and_enqueued_trials_
     assert_stores_agree("s", 5)
 
 
-def test_study_killed_inside_a_fold_ends_as_an_uninterrupted_one(monkeypatch):
+def test_study_killed_inside_a_fold_ends_as_an_uninterrupted_one(databases, monkeypatch):
     make_customer_frame().to_csv("s.csv", index=False)
     Path("script.py").write_text(PREEMPTED_SCRIPT)
 

@@ -41,7 +41,7 @@ def client(databases):
 
 @pytest.fixture
 def writer(databases):
-    tracking = Tracking(Workspace())
+    tracking = Tracking.from_environment(Workspace())
     return TrialRunWriter(tracking, tracking.get_or_create_experiment("s"), [])
 
 
@@ -87,7 +87,7 @@ def test_interrupted_run_is_named_so_until_it_resumes_and_keeps_an_edited_descri
     run_id, experiment = writer.run_ids[1], client.get_experiment_by_name("s")
     client.set_tag(run_id, NOTE_TAG, "my note")
 
-    resumed = TrialRunWriter(Tracking(Workspace()), experiment, [client.get_run(run_id)])
+    resumed = TrialRunWriter(Tracking.from_environment(Workspace()), experiment, [client.get_run(run_id)])
     resumed.settle_runs()
     assert client.get_run(run_id).info.run_name == "trial 1 (interrupted)"
     resumed.write_runs({1: running})

@@ -7,8 +7,9 @@ import pytest
 from sklearn.tree import DecisionTreeClassifier
 
 import sealtune
+import sealtune.lifecycle.run
 from network_support import make_rows
-from support import create_client, find_runs
+from support import assert_stores_agree, create_client, find_runs, wait_until
 
 pytestmark = pytest.mark.usefixtures("databases")
 SETTINGS = {"name": "s", "trials": 2, "folds": 2, "random_split": True, "space": {"depth": (1, 9)}}
@@ -66,3 +67,27 @@ def test_autologging_reaches_the_run_of_its_trial():
         run.data.params["depth"] for run in find_runs("s")
     ]
     assert not list_other_runs()
+
+
+def test_trials_reach_the_workspace_if_it_is_opened_while_a_fit_function_runs(monkeypatch):
+    open_runs, opened_uris = sealtune.lifecycle.run._open_runs, []
+
+    def open_runs_during_fit(*arguments):
+        wait_until(Path("fitting").exists)
+        try:
+            runs = open_runs(*arguments)
+            opened_uris.append(runs.tracking.uri)
+            return runs
+        finally:
+            Path("opened").touch()
+
+    def fit_until_opened(params, train, validation):
+        if Path(".sealtune/studies/s/manifest.json").exists():  # the preflight check is over
+            Path("fitting").touch()
+            wait_until(Path("opened").exists)
+        return fit_tree(params, train)
+
+    monkeypatch.setattr(sealtune.lifecycle.run, "_open_runs", open_runs_during_fit)
+    sealtune.tune(make_rows(), fit=fit_until_opened, workers=0, **SETTINGS)
+    assert opened_uris == [create_client().tracking_uri]
+    assert_stores_agree("s", 2)

@@ -24,7 +24,7 @@ from sealtune.storage.io import translate_storage_errors
 from sealtune.storage.workspace import Workspace
 from sealtune.tracking.store import Tracking
 from sealtune_objectives.function.builtin import BUILTIN_FIT_FUNCTIONS
-from support import QUICK, create_client, make_customer_frame, run_cli
+from support import QUICK, create_client, make_customer_frame, start_cli, wait_for_cli
 
 ONE_TRIAL = QUICK | {"trials": 1, "max_epochs": 2}
 ARRAYS = np.random.default_rng(0).normal(size=(200, 3)), np.arange(200) % 3 == 0
@@ -65,7 +65,7 @@ def test_mlflow_defaults_apply_only_to_sealtunes_own_calls(databases, monkeypatc
     for variable in (MLFLOW_HTTP_REQUEST_MAX_RETRIES, MLFLOW_DISABLE_TELEMETRY):
         monkeypatch.delenv(variable.name, raising=False)
     monkeypatch.setattr(logging.getLogger("mlflow").handlers[0], "emit", lambda item: messages.append(item.args[0]))
-    with Tracking(Workspace()).translate_errors():
+    with Tracking.from_environment(Workspace()).translate_errors():
         record_settings()
         (thread := threading.Thread(target=record_settings)).start()
         thread.join()
@@ -196,6 +196,6 @@ def test_settings_are_accepted_where_they_apply(study):
 def test_output_is_escaped_under_an_ascii_locale():
     make_customer_frame(200).rename(columns={"age": "âge"}).to_csv("s.csv", index=False)
     locale = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
-    output = run_cli("tune", "s.csv", "--target", "churned", "--dry-run", **locale).stdout
+    output = wait_for_cli(start_cli("tune", "s.csv", "--target", "churned", "--dry-run", **locale)).stdout
     assert "about +/-0." in output
     assert r"\xe2ge" in output

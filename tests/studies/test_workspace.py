@@ -64,7 +64,7 @@ def test_status_and_predict_work_in_a_read_only_workspace(study, tmp_path):
 
 def test_deleted_database_is_created_again_in_the_same_process():
     for name in ("first", "second"):
-        tracking = Tracking(Workspace())
+        tracking = Tracking.from_environment(Workspace())
         tracking.get_or_create_experiment(name)
         assert {experiment.name for experiment in tracking.client.search_experiments()} == {"Default", name}
         Path("mlflow.db").unlink()

@@ -87,7 +87,9 @@ def test_champion_is_served_with_its_own_requirements_after_a_move(study, tmp_pa
         stop_server(server)
 
 
-def test_demo_is_repeatable_and_does_not_write_to_the_users_ledger(tmp_path):
-    for _ in range(2):
-        assert run_command(sys.executable, REPOSITORY / "examples" / "demo.py").strip().endswith("ui tumours")
+def test_demo_replaces_its_earlier_run_and_does_not_write_to_the_users_ledger(tmp_path):
+    for name in (".made-by-the-demo", "ledger/id", ".sealtune/studies/tumours/manifest.json"):
+        Path("demo", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("demo", name).write_text("left by an earlier run")
+    assert run_command(sys.executable, REPOSITORY / "examples" / "demo.py").strip().endswith("ui tumours")
     assert not (tmp_path / "ledger").exists()

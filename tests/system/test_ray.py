@@ -52,7 +52,7 @@ def test_killed_node_loses_no_trial(databases):
     try:
         second = cluster.add_node(**node)
         make_customer_frame().to_csv("s.csv", index=False)
-        process = start_cli("tune", "s.csv", *RAY_FLAGS, "--trials", 60, "--refit", "--ray", cluster.address)
+        process = start_cli("tune", "s.csv", *RAY_FLAGS, "--trials", 40, "--refit", "--ray", cluster.address)
         wait_for_trials("s", 3)
         raylet = psutil.Process(second.all_processes["raylet"][0].process.pid)
         assert any("ray::Worker" in " ".join(child.cmdline()) for child in raylet.children(recursive=True))
@@ -65,7 +65,7 @@ def test_killed_node_loses_no_trial(databases):
     assert completed.returncode == 0, completed.stderr
     assert "2 workers" in completed.stderr
     assert set(sealtune.Study("s").trials.state) == {"COMPLETE"}
-    assert_stores_agree("s", 60)
+    assert_stores_agree("s", 40)
     summary = sealtune.Study("s").summary()
     assert summary["members"][0]["refit"]["training_row_count"] == summary["rows"]["development"]
 

@@ -95,6 +95,7 @@ class _PreflightContext(FitContext):
     def record_report(self, metrics: dict[str, float], epoch: float | None) -> None:
         if time.monotonic() > self._deadline:
             raise FitStopped
+        super().record_report(metrics, epoch)
 
     def open_checkpoint_directory(self) -> Path:
         self.keeps_checkpoints = True

@@ -50,7 +50,7 @@ def _publish_backlog(workspace: Workspace, name: str | None) -> tuple[str | None
     studies = StudyStore.list_all(workspace)
     selected = [StudyStore.open_existing(workspace, name)] if name else studies
     # This creates the store, or raises if it is unusable.
-    tracking = open_tracking(selected[0]) if len(selected) == 1 else Tracking(workspace)
+    tracking = open_tracking(selected[0]) if len(selected) == 1 else Tracking.from_environment(workspace)
     refresh_studies(studies, Reporter().warn)
     if len(selected) != 1:
         return None, None

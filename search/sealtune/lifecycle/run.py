@@ -92,8 +92,10 @@ def run_study(
         stored_trials = study.trials.list_trials()
         if is_resumed and len(stored_trials) < settings.trials:
             reporter.log_info(f"Resuming with {len(stored_trials)} of {settings.trials} trials done.")
-        is_remote, has_live_curves = bool(get_external_uri(study.workspace)), bool(settings.network or settings.fit)
-        publisher = Publisher(partial(_open_runs, study), stored_trials, is_remote, has_live_curves)
+        # The publisher's thread must not read the environment, which is redirected while a fit function runs.
+        external_uri, has_live_curves = get_external_uri(study.workspace), bool(settings.network or settings.fit)
+        open_runs = partial(_open_runs, study, external_uri)
+        publisher = Publisher(open_runs, stored_trials, bool(external_uri), has_live_curves)
         try:
             with closing(cluster):
                 if learner and len(stored_trials) < settings.trials and not get_test_status(study).own:
@@ -196,11 +198,11 @@ def _start_baselines(study: StudyStore, table: Table) -> BaselineThread | None:
     return BaselineThread(missing_names, inputs, study.problem, study.path, study.write_baseline)
 
 
-def _open_runs(study: StudyStore) -> "StudyRuns":
+def _open_runs(study: StudyStore, external_uri: str | None) -> "StudyRuns":
     from sealtune.review.publishing import open_runs  # imports MLflow, so this runs in the publisher's thread
-    from sealtune.tracking.runs import open_tracking
+    from sealtune.tracking.runs import open_tracking_at
 
-    return open_runs(open_tracking(study), study)
+    return open_runs(open_tracking_at(study, external_uri), study)
 
 
 def _publish_result(study: StudyStore, publisher: "Publisher[StudyRuns]", reporter: Reporter) -> None:

@@ -36,7 +36,7 @@ def resolve_model(workspace: Workspace, reference: str) -> tuple[Schema, Callabl
         return resolve_study_model(StudyStore.open_existing(workspace, reference))
     from sealtune.tracking.models import load_pyfunc
 
-    with _download_version(Tracking(workspace), reference) as (model, _, directory):
+    with _download_version(Tracking.from_environment(workspace), reference) as (model, _, directory):
         return model.schema, get_parallel_predict(load_pyfunc(directory).unwrap_python_model().predictor, model)
 
 
@@ -49,7 +49,7 @@ def resolve_study_model(study: StudyStore) -> tuple[Schema, Callable[[Any], Any]
 def load_registered_pickled_models(workspace: Workspace, uri: str) -> list[Any]:
     from sealtune.tracking.pickled_models import download_pickled_models
 
-    tracking = Tracking(workspace)
+    tracking = Tracking.from_environment(workspace)
     with (
         _download_version(tracking, uri) as (model, model_id, _),
         download_pickled_models(tracking, model, model_id) as directory,

@@ -225,13 +225,17 @@ def find_runs(tracking: Tracking, study: StudyStore) -> tuple[Experiment | None,
 
 
 def open_tracking(study: StudyStore) -> Tracking:
+    return open_tracking_at(study, get_external_uri(study.workspace))
+
+
+def open_tracking_at(study: StudyStore, external_uri: str | None) -> Tracking:
     """Connect to the store that holds the study's runs, or raise `TrackingError`.
 
     A server may change its address, but a different store would lack the study's claims and champions.
     """
     server = redact_secrets(study.manifest.server or "") if study.exists() else ""
-    if not server or get_external_uri(study.workspace):
-        tracking = Tracking(study.workspace)
+    if not server or external_uri:
+        tracking = Tracking(study.workspace, external_uri)
         with tracking.translate_errors():
             if server in ("", tracking.display_uri) or find_runs(tracking, study)[1]:
                 return tracking

@@ -37,13 +37,14 @@ _MIN_SECRET_LENGTH = 6  # a shorter value would match inside ordinary words
 
 
 class Tracking:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, external_uri: str | None) -> None:
+        """`external_uri` is a result of `get_external_uri`. With None, the store is the workspace's database."""
         import mlflow
 
         from sealtune.tracking import internals
 
         internals.install_scoped_defaults()
-        external_uri, database = get_external_uri(workspace), workspace.mlflow_database
+        database = workspace.mlflow_database
         self.uri = external_uri or to_sqlite_uri(database)
         self.display_uri = redact_secrets(external_uri or str(database))
         self._artifact_root = None if external_uri else (workspace.root / "mlruns").as_uri()
@@ -59,6 +60,10 @@ class Tracking:
             self.client: Any = mlflow.MlflowClient(self.uri)
             if is_new:
                 internals.dispose_connections(self.client)
+
+    @classmethod
+    def from_environment(cls, workspace: Workspace) -> "Tracking":
+        return cls(workspace, get_external_uri(workspace))
 
     @contextmanager
     def translate_errors(self) -> Iterator[None]:
