@@ -56,6 +56,34 @@ def test_logs_reach_the_run_of_their_trial(fit, workers):
     assert not list(Path().glob("mlruns/0/*/artifacts/*"))
 
 
+@pytest.mark.parametrize("fit", [fit_and_log, pytest.param(fit_in_own_run, marks=pytest.mark.system)])
+def test_experiment_that_the_script_has_set_is_kept_and_gets_no_trial_logs(fit, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", create_client().tracking_uri)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")  # so that the changes of `set_experiment` are undone
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+    experiment = mlflow.set_experiment("mine")
+    sealtune.tune(make_rows(), fit=fit, workers=0, refit=True, **SETTINGS)
+    assert all("own_depth" in run.data.metrics for run in find_runs("s"))
+    assert not list_other_runs()
+    with mlflow.start_run() as run:
+        assert run.info.experiment_id == experiment.experiment_id
+
+
+def test_users_own_val_f1_does_not_reorder_the_leaderboard():
+    def fit_and_log_f1(params, train, validation):
+        mlflow.log_metric("val_f1", 2.0, step=30)
+        if params["depth"] == 9:
+            raise ValueError
+        return fit_tree(params, train)
+
+    study = sealtune.tune(make_rows(), fit=fit_and_log_f1, workers=0, enqueue=[{"depth": 9}], **SETTINGS)
+    complete, failed = find_runs("s")
+    assert complete.data.metrics["val_f1"] == study.val_f1
+    query = [complete.info.experiment_id], "tags.`sealtune.kind` = 'trial'"
+    leaderboard = create_client().search_runs(*query, order_by=["metrics.val_f1 DESC"])
+    assert [run.info.run_id for run in leaderboard] == [complete.info.run_id, failed.info.run_id]
+
+
 @pytest.mark.system
 def test_autologging_reaches_the_run_of_its_trial():
     def fit_with_autologging(params, train, validation):

@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 from sealtune_objectives.learner import TrackedRun
 
 T = TypeVar("T")
+_DEFAULT_EXPERIMENT_ID = "0"
 _VARIABLES = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_RUN_ID")
 
 
 def call_in_run(run: TrackedRun, function: Callable[[], T]) -> T:
     """Call `function` while `run` is MLflow's active run."""
     mlflow = importlib.import_module("mlflow")
-    with _use_store(run.tracking_uri):
+    with _use_store(run.tracking_uri, run.experiment_id):
         os.environ["MLFLOW_EXPERIMENT_ID"] = run.experiment_id
         try:
             with _activate_run(mlflow, run):
@@ -37,11 +38,11 @@ def discard_logs(on_used: Callable[[], None] = lambda: None) -> Iterator[None]:
     with tempfile.TemporaryDirectory() as temp_directory:
         database = Path(temp_directory, "mlflow.db")
         try:
-            with _use_store(f"sqlite:///{database}"), ExitStack() as cleanup:
+            with _use_store(f"sqlite:///{database}", _DEFAULT_EXPERIMENT_ID), ExitStack() as cleanup:
                 cleanup.callback(_remove_artifacts, database)
                 if (mlflow := _get_imported_mlflow()) and mlflow.active_run():  # it belongs to the user's script
-                    run = mlflow.MlflowClient().create_run("0").info
-                    cleanup.enter_context(_activate_run(mlflow, TrackedRun("", "0", run.run_id)))
+                    run = mlflow.MlflowClient().create_run(_DEFAULT_EXPERIMENT_ID).info
+                    cleanup.enter_context(_activate_run(mlflow, TrackedRun("", _DEFAULT_EXPERIMENT_ID, run.run_id)))
                 yield
         finally:
             if database.exists():
@@ -49,17 +50,23 @@ def discard_logs(on_used: Callable[[], None] = lambda: None) -> Iterator[None]:
 
 
 @contextmanager
-def _use_store(uri: str) -> Iterator[None]:
+def _use_store(uri: str, experiment_id: str) -> Iterator[None]:
     """Point MLflow at `uri`. Afterwards end the runs that are left active, and restore the process's own settings."""
     mlflow = _get_imported_mlflow()
     environment = {name: os.environ.pop(name) for name in _VARIABLES if name in os.environ}
     outer_run = mlflow and mlflow.active_run()
     os.environ["MLFLOW_TRACKING_URI"] = uri
+    # `set_experiment` exports its choice. That id is meaningless in another store, and it can only be replaced.
+    own_experiment_id = mlflow and environment.get("MLFLOW_EXPERIMENT_ID")
     with ExitStack() as cleanup:
+        if own_experiment_id:
+            cleanup.callback(mlflow.set_experiment, experiment_id=own_experiment_id)
         cleanup.callback(_restore_environment, environment)
         if mlflow and (explicit_uri := mlflow.get_tracking_uri()) != uri:
             cleanup.callback(mlflow.set_tracking_uri, explicit_uri)
             mlflow.set_tracking_uri(uri)
+        if own_experiment_id:
+            mlflow.set_experiment(experiment_id=experiment_id)
         cleanup.callback(_end_runs_above, outer_run)
         yield
 

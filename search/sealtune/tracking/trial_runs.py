@@ -4,10 +4,11 @@ Importing this module does not import MLflow.
 """
 
 import hashlib
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 MAX_TAG_LENGTH, MAX_PARAM_LENGTH = 5000, 6000
 NAME_TAG, NOTE_TAG, TRIAL_TAG = "mlflow.runName", "mlflow.note.content", "sealtune.trial"
 _STATE_TAG, _FAILURE_TAG = "optuna.state", "sealtune.failure"
+_TRIAL_METRIC_NAMES = {metric.name for metric in fields(TrialMetrics)}
 _MAX_CAUSE_LENGTH = 400
 _MAX_NAME_LENGTH = 200  # MLflow allows 250 characters, which must include a prefix such as `epoch/fold_1/`
 _VALID_NAME = re.compile(r"[\w -][\w. -]*(/[\w -][\w. -]*)*")
@@ -139,7 +141,7 @@ class TrialRunWriter:
         self._logged_runs: dict[int, TrialRun] = {}
         """The content that each unfinished run has in MLflow."""
         self._shared_runs: dict[str, TrialRun] = {}
-        """The ended runs whose status a fold of the user's code may have overwritten since, by id."""
+        """The ended runs whose status or metrics the user's code may have overwritten, by id."""
 
     def write_runs(self, runs: dict[int, TrialRun]) -> None:
         """Create or update the run of each trial number, with the tags, params and points that it lacks."""
@@ -164,11 +166,23 @@ class TrialRunWriter:
         """Give each run its final status. A running one becomes KILLED, and a resumed trial can continue it."""
         while self._shared_runs:
             run_id, run = self._shared_runs.popitem()
+            self._restore_metrics(run_id, run)
             self._client.set_terminated(run_id, run.status, run.end_time)
         while self._running_numbers:
             number = self._running_numbers.pop()
             # MLflow shows KILLED with the icon of FAILED, so the name distinguishes them.
             self._client.update_run(self.run_ids[number], "KILLED", f"trial {number} (interrupted)")
+
+    def _restore_metrics(self, run_id: str, run: TrialRun) -> None:
+        """Log each of the trial's metrics again if the user's code has used its key, as it may for `val_f1`.
+
+        MLflow shows and sorts by the value with the highest step. NaN, which it sorts last, replaces a missing one.
+        """
+        expected = {point.key: point.value for point in run.points}
+        for key, value in self._client.get_run(run_id).data.metrics.items():
+            if key in _TRIAL_METRIC_NAMES and value != expected.get(key):
+                step = 1 + max(point.step for point in self._client.get_metric_history(run_id, key))
+                self._client.log_metric(run_id, key, expected.get(key, math.nan), step=step, synchronous=True)
 
     def _reopen_run(self, number: int, interrupted: "Run", run: TrialRun) -> None:
         run_id, data = interrupted.info.run_id, interrupted.data
