@@ -27,7 +27,7 @@ def fit_and_log(params, train, validation):
 
 
 def fit_in_own_run(params, train, validation):
-    with mlflow.start_run():
+    with mlflow.start_run(run_name="own"):
         return fit_and_log(params, train, validation)
 
 
@@ -48,6 +48,7 @@ def test_logs_reach_the_run_of_their_trial(fit, workers):
     sealtune.tune(make_rows(), fit=fit, workers=workers, **SETTINGS)
     runs = find_runs("s")
     assert [run.info.status for run in runs] == ["FINISHED", "FINISHED"]
+    assert all("trial" in run.info.run_name for run in runs)
     for run in runs:
         assert run.data.metrics["own_depth"] == int(run.data.params["depth"])
         assert "notes.txt" in [artifact.path for artifact in create_client().list_artifacts(run.info.run_id)]

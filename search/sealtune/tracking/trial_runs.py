@@ -141,7 +141,7 @@ class TrialRunWriter:
         self._logged_runs: dict[int, TrialRun] = {}
         """The content that each unfinished run has in MLflow."""
         self._shared_runs: dict[str, TrialRun] = {}
-        """The ended runs whose status or metrics the user's code may have overwritten, by id."""
+        """The ended runs whose status, name or metrics the user's code may have overwritten, by id."""
 
     def write_runs(self, runs: dict[int, TrialRun]) -> None:
         """Create or update the run of each trial number, with the tags, params and points that it lacks."""
@@ -167,6 +167,7 @@ class TrialRunWriter:
         while self._shared_runs:
             run_id, run = self._shared_runs.popitem()
             self._restore_metrics(run_id, run)
+            self._client.update_run(run_id, name=run.tags[NAME_TAG])
             self._client.set_terminated(run_id, run.status, run.end_time)
         while self._running_numbers:
             number = self._running_numbers.pop()
