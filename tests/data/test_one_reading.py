@@ -114,9 +114,11 @@ def assert_same_cells(actual, expected, context):
 
 
 @pytest.mark.parametrize("name", COLUMNS)
-def test_every_route_reads_a_cell_as_training_did(name):
+@pytest.mark.parametrize("is_category", [False, pytest.param(True, marks=pytest.mark.system)])
+def test_every_route_reads_a_cell_as_training_did(name, is_category):
     random = np.random.default_rng(list(COLUMNS).index(name))
-    for hint, has_missing in ((None, False), (name, True), (name, False), (None, True)):
+    hint = name if is_category else None
+    for has_missing in (False, True):
         value_indices = random.permutation(np.arange(-has_missing, 4).repeat(3))
         rows = pd.DataFrame(
             {name: make_column(name, value_indices), "other": value_indices + 1, "y": np.arange(len(value_indices)) % 2}
@@ -227,6 +229,7 @@ def test_a_study_and_its_served_model_agree_on_every_route(databases):
         )
 
 
+@pytest.mark.system
 def test_predict_keeps_empty_rows_and_reads_a_named_index(study):
     rows = pd.read_csv("churn.csv")[:4].astype({"paperless": object})
     rows.iloc[1] = None

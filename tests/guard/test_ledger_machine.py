@@ -104,6 +104,6 @@ class LedgerMachine(RuleBasedStateMachine):
         (Path(self.directory.name) / subdirectory / ".0123.draft").write_bytes(b'{"checksum": "half a rec')
 
 
-@pytest.mark.parametrize("example_count", [3, pytest.param(10, marks=pytest.mark.system)])
-def test_ledger_invariants_hold_for_any_sequence_of_changes(example_count):
-    run_state_machine_as_test(LedgerMachine, settings=settings(max_examples=example_count, stateful_step_count=20))
+@pytest.mark.system
+def test_ledger_invariants_hold_for_any_sequence_of_changes():
+    run_state_machine_as_test(LedgerMachine, settings=settings(max_examples=10, stateful_step_count=20))

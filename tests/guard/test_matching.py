@@ -82,6 +82,7 @@ def test_transformed_rows_keep_their_partition_and_stay_spent(change):
     assert seal_frame(changed).is_refused
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("change", CHANGES)
 def test_transform_after_the_test_is_refused(change):
     spend_test(seal_frame(TABLE))
@@ -104,6 +105,7 @@ STEPS = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("seed", range(8))
 def test_combined_preprocessing_does_not_allow_a_second_test(seed):
     first, random = spend_test(seal_frame(TABLE)), np.random.default_rng(seed)
@@ -185,6 +187,7 @@ def make_wide_frame(seed, level_count):
     return frame.assign(churned=risk + random.logistic(size=len(frame)) > 2)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("level_count", [3, 1000], ids=["no rare rows", "distinct rows"])
 @pytest.mark.parametrize(
     "change",
@@ -224,6 +227,7 @@ def test_tables_that_were_deduplicated_separately_do_not_match():
     assert not seal_frame(make_table(1)).is_refused
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("rows", [np.arange(100), np.arange(92)[::-1]], ids=["in class order", "reversed and cut"])
 @pytest.mark.parametrize("size", [13, 92], ids=["every pixel is a column", "sampled pixels"])
 def test_resized_images_match_and_other_images_do_not(rows, size, tmp_path):
@@ -263,6 +267,7 @@ def test_rows_are_tracked_through_incremental_changes_to_every_column():
     assert seal_frame(table).is_refused
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "make",
     [

@@ -17,6 +17,7 @@ def rescale_features(frame):
     return frame.assign(usage=frame.usage / frame.usage.std(), income=frame.income - frame.income.mean())
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("months", "window", "settings", "prepare"),
     [
@@ -24,7 +25,7 @@ def rescale_features(frame):
         pytest.param(ARRIVALS, 5, {"time": "month"}, rescale_features, id="rolling, rescaled each month"),
         pytest.param(SNAPSHOTS, 16, {"time": "month"}, None, id="growing snapshots"),
         pytest.param(make_snapshots(16, stickiness=0.99), 5, {"time": "month"}, None, id="rolling snapshots"),
-        pytest.param(SNAPSHOTS, 1, {"id": "customer"}, None, id="the latest snapshot alone", marks=pytest.mark.system),
+        pytest.param(SNAPSHOTS, 1, {"id": "customer"}, None, id="the latest snapshot alone"),
     ],
 )
 def test_every_month_gets_one_test_on_unused_rows(months, window, settings, prepare):

@@ -68,6 +68,7 @@ def test_the_interval_of_a_perfect_score_has_nonzero_width():
     assert high == 1
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("n_rows", "prior", "group_size"),
     [

@@ -202,6 +202,7 @@ def test_refit_of_own_network_on_a_table_passes_the_reproduction_check_with_targ
     assert len(study.predict(frame)) == len(frame)
 
 
+@pytest.mark.system
 def test_ensemble_averages_the_logits_of_its_trials(study):
     rows = make_customer_frame(20, seed=1)
     preview = study.summary()

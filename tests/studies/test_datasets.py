@@ -223,6 +223,7 @@ class PatchNetwork(nn.Module):
         return self.head(self.patch(self.embed(tokens[:, :32]).transpose(1, 2)).amax(dim=2))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("learner", [{"network": PatchNetwork, "max_epochs": 1}, {"fit": lambda *_: PatchNetwork()}])
 def test_stored_model_equals_its_module_on_lengths_that_no_training_row_has(learner, databases):
     items = make_sequences(200, lengths=(8, 9))

@@ -79,6 +79,7 @@ def test_encoder_runs_once_for_each_row_and_once_for_each_request(head):
     assert count_encoded_rows() == len(images)
 
 
+@pytest.mark.system
 def test_interrupted_encoding_continues():
     settings = SETTINGS | {"name": "s", "encoder": ImageEncoder, "fit": fit_linear}
     Path("interrupt").touch()
@@ -90,6 +91,7 @@ def test_interrupted_encoding_continues():
     assert 400 - 256 <= count_encoded_rows() < 256
 
 
+@pytest.mark.system
 def test_other_encoder_stops_the_resume_and_shares_the_one_test():
     settings = SETTINGS | {"fit": fit_linear}
     sealtune.tune(make_images(), name="first", encoder=ImageEncoder(), **settings).test()

@@ -19,6 +19,7 @@ SMALL_CLASSIFIER = SealtuneClassifier(
 EXPECTED_FAILURES = {"check_classifiers_train": "`predict` uses the threshold tuned for F1, not the larger probability"}
 
 
+@pytest.mark.system
 @parametrize_with_checks([SMALL_CLASSIFIER], expected_failed_checks=lambda _: EXPECTED_FAILURES)
 def test_scikit_learn_estimator_checks(estimator, check):
     check(estimator)

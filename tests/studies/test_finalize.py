@@ -54,6 +54,7 @@ def test_final_fit_requires_the_tested_selection_and_select_returns_to_it(study)
     assert study.predict(rows).equals(tested)
 
 
+@pytest.mark.system
 def test_interrupted_final_fit_leaves_the_tested_model(study, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -50,15 +50,16 @@ def make_system_param(*values):
     return pytest.param(*values, marks=pytest.mark.system)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("fit", "space", "make_rows", "package"),
     [
         (own_models.fit_boosting, own_models.BOOSTING, make_customer_frame, "lightgbm"),
-        make_system_param(own_models.fit_words, own_models.WORDS, make_frame_with_notes, "skops"),
-        make_system_param(own_models.fit_focal, own_models.FOCAL, make_customer_frame, "torch"),
-        make_system_param(fit_xgboost, {"max_depth": (2, 4)}, make_customer_frame, "xgboost"),
-        make_system_param(fit_booster_on_matrix, {"unused": (1, 2)}, make_customer_frame, "xgboost"),
-        make_system_param("trees", {}, make_customer_frame, "scikit-learn"),
+        (own_models.fit_words, own_models.WORDS, make_frame_with_notes, "skops"),
+        (own_models.fit_focal, own_models.FOCAL, make_customer_frame, "torch"),
+        (fit_xgboost, {"max_depth": (2, 4)}, make_customer_frame, "xgboost"),
+        (fit_booster_on_matrix, {"unused": (1, 2)}, make_customer_frame, "xgboost"),
+        ("trees", {}, make_customer_frame, "scikit-learn"),
     ],
     ids=["lightgbm", "tf-idf", "torch", "xgboost", "matrix", "builtin"],
 )

@@ -94,6 +94,7 @@ def test_logged_model_is_scored_by_uri_at_its_threshold(study):
     assert split.test(study.promote().uri).f1 == pytest.approx(expected)
 
 
+@pytest.mark.system
 def test_logged_model_keeps_its_threshold_when_the_positive_class_differs(study):
     study.select(threshold=0.1)
     split = sealtune.seal("churn.csv", target="churned", name="s", positive="no")
@@ -238,6 +239,7 @@ def test_reopened_split_keeps_free_text_as_a_feature():
     assert split.test(model.fit(split.development[["note"]], split.development.churned)).f1 == 1
 
 
+@pytest.mark.system
 def test_undefined_slice_metrics_are_none_in_every_output():
     is_positive = FRAME.churned == "yes"
     segment = np.select([FRAME.usage > 0, is_positive, FRAME.usage < -1], ["mixed", "missed", "negative"], "other")

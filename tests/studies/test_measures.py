@@ -53,6 +53,7 @@ def test_rounded_threshold_predicts_the_same_classes(threshold):
     ).all()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("rule", RULES, ids=Rule.describe)
 def test_measure_ties_equal_models_and_detects_a_worse_one(rule):
     measure, rng, is_significant = get_measure(rule), np.random.default_rng(0), []

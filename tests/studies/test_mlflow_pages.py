@@ -27,6 +27,7 @@ from support import (
     make_customer_frame,
     run_cli,
     run_mlflow_server,
+    wait_until,
 )
 
 ONE_TRIAL = QUICK | {"trials": 1}
@@ -184,9 +185,13 @@ def test_one_threshold_is_printed_alike_on_every_page(study):
 
 
 def test_report_is_linked_only_once_it_exists(databases):
+    def read_overview():
+        experiment = create_client().get_experiment_by_name("s")
+        return experiment and experiment.tags.get("mlflow.note.content")
+
     def fit(params, train, validation):
-        if experiment := create_client().get_experiment_by_name("s"):
-            Path("overview.txt").write_text(experiment.tags.get("mlflow.note.content", ""))
+        if Path(".sealtune/studies/s/manifest.json").exists():  # the preflight check is over
+            Path("overview.txt").write_text(wait_until(read_overview))
         return DecisionTreeClassifier(max_depth=3).fit(train.matrix, train.labels)
 
     sealtune.tune(make_customer_frame(), name="s", target="churned", fit=fit, workers=0, baselines=False)

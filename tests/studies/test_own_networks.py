@@ -181,6 +181,7 @@ class PaddedTransformer(nn.Module):
         return self.head(self.encoder(self.embedding(tokens), src_key_padding_mask=is_padding).flatten(1))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("build", "dtype"),
     [
@@ -188,7 +189,7 @@ class PaddedTransformer(nn.Module):
         pytest.param(build_linear_with(lambda rows: rows.log_softmax(1), 2), "uint8", id="log-softmax, uint8 inputs"),
         pytest.param(lambda *_: nn.Linear(8, 1).bfloat16(), "float32", id="bfloat16 weights"),
         pytest.param(lambda *_: RandomBuffer(), "float32", id="non-persistent buffer"),
-        pytest.param(lambda *_: PaddedTransformer(), "int64", id="padding mask", marks=pytest.mark.system),
+        pytest.param(lambda *_: PaddedTransformer(), "int64", id="padding mask"),
     ],
 )
 def test_stored_network_reproduces_its_logits_and_its_graph_holds_no_weights(build, dtype):

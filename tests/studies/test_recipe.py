@@ -109,6 +109,7 @@ def make_decay(optimizer, total_steps):
     return lr_scheduler.ExponentialLR(optimizer, 0.3)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("interval", ["step", "epoch"])
 def test_schedule_that_collapses_is_accepted_with_an_explicit_interval(interval):
     case = Case(build_network, scheduler=make_decay, scheduler_interval=interval)

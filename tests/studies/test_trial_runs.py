@@ -126,6 +126,7 @@ def fit_and_report_every_name(params, train, validation):
     return LogisticRegression().fit(train.inputs, train.labels)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("database_name", ["mlflow.db", "external.db"])
 def test_any_name_is_logged_under_one_key_everywhere(databases, monkeypatch, capsys, database_name):
     uri = to_sqlite_uri(Path("mlflow.db").rename(database_name).absolute())

@@ -93,7 +93,8 @@ NETWORK = """
 """
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.system)])
+@pytest.mark.system
+@pytest.mark.parametrize("workers", [0, 1])
 def test_every_fold_starts_from_the_backbone_as_it_was_when_tune_was_called(load_module, workers):
     project = load_module(NETWORK.format(statement="assert (backbone.bias == 0.5).all()"))
     torch.nn.init.constant_(project.backbone.bias, 0.5)
@@ -244,6 +245,7 @@ def fingerprint_values(x):
 """
 
 
+@pytest.mark.system
 def test_the_fingerprint_covers_all_of_each_captured_value_and_is_equal_in_another_process(load_module):
     project = load_module(CAPTURED_VALUES)
     expected, changed = project.fingerprint_values(1), project.fingerprint_values(2)

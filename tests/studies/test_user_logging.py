@@ -57,7 +57,8 @@ def test_logs_reach_the_run_of_their_trial(fit, workers):
     assert not list(Path().glob("mlruns/0/*/artifacts/*"))
 
 
-@pytest.mark.parametrize("fit", [fit_and_log, pytest.param(fit_in_own_run, marks=pytest.mark.system)])
+@pytest.mark.system
+@pytest.mark.parametrize("fit", [fit_and_log, fit_in_own_run])
 def test_experiment_that_the_script_has_set_is_kept_and_gets_no_trial_logs(fit, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", create_client().tracking_uri)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")  # so that the changes of `set_experiment` are undone
@@ -70,6 +71,7 @@ def test_experiment_that_the_script_has_set_is_kept_and_gets_no_trial_logs(fit, 
         assert run.info.experiment_id == experiment.experiment_id
 
 
+@pytest.mark.system
 def test_users_own_val_f1_does_not_reorder_the_leaderboard():
     def fit_and_log_f1(params, train, validation):
         mlflow.log_metric("val_f1", 2.0, step=30)
