@@ -88,6 +88,15 @@ def test_users_own_val_f1_does_not_reorder_the_leaderboard():
 
 
 @pytest.mark.system
+def test_unknown_experiment_id_in_the_environment_is_harmless(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", create_client().tracking_uri)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "99")
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+    sealtune.tune(make_rows(), fit=fit_and_log, workers=0, **SETTINGS)
+    assert_stores_agree("s", 2)
+
+
+@pytest.mark.system
 def test_autologging_reaches_the_run_of_its_trial():
     def fit_with_autologging(params, train, validation):
         mlflow.sklearn.autolog(log_models=False, log_datasets=False, silent=True)

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -60,7 +60,7 @@ def _use_store(uri: str, experiment_id: str) -> Iterator[None]:
     own_experiment_id = mlflow and environment.get("MLFLOW_EXPERIMENT_ID")
     with ExitStack() as cleanup:
         if own_experiment_id:
-            cleanup.callback(mlflow.set_experiment, experiment_id=own_experiment_id)
+            cleanup.callback(_restore_experiment, mlflow, own_experiment_id)
         cleanup.callback(_restore_environment, environment)
         if mlflow and (explicit_uri := mlflow.get_tracking_uri()) != uri:
             cleanup.callback(mlflow.set_tracking_uri, explicit_uri)
@@ -97,6 +97,11 @@ def _end_runs_above(outer_run: Any) -> bool:
 def _get_imported_mlflow() -> Any:
     """Return MLflow if this process uses it. `import_module` waits for another thread that is still importing it."""
     return importlib.import_module("mlflow") if "mlflow" in sys.modules else None
+
+
+def _restore_experiment(mlflow: Any, experiment_id: str) -> None:
+    with suppress(mlflow.MlflowException):  # the id may be a stale one from the shell
+        mlflow.set_experiment(experiment_id=experiment_id)
 
 
 def _restore_environment(environment: dict[str, str]) -> None:
