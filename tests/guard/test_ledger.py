@@ -47,6 +47,7 @@ def test_corrupt_file_without_a_copy_blocks_only_its_table(pattern, corruption):
     assert not seal_frame(make_customer_frame(seed=1)).is_refused
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("corruption", CORRUPTIONS)
 @pytest.mark.parametrize("pattern", ["splits/*", "ranks/*", "index/*", "id"])
 def test_corrupt_file_is_restored(pattern, corruption, tmp_path):

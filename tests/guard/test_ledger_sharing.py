@@ -132,6 +132,7 @@ def test_damaged_record_of_an_untested_split_blocks_no_other_table(databases):
     assert sealtune.delete("damaged") == []
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("is_tagged", [True, False])
 def test_renamed_guard_experiment_refuses_a_second_test(databases, tmp_path, monkeypatch, is_tagged):
     split = sealtune.seal(TABLE, target="churned")

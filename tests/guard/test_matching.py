@@ -72,6 +72,7 @@ OTHER_ROWS = {
 CHANGES = SAME_ROWS | OTHER_ROWS
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("change", CHANGES)
 def test_transformed_rows_keep_their_partition_and_stay_spent(change):
     first, changed = seal_frame(TABLE), CHANGES[change](TABLE)

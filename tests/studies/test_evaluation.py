@@ -95,6 +95,7 @@ def test_sealed_rows_used_for_development_give_a_later_look(study):
     assert study.test().later_look
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("copy", ["the study", "MLflow"])
 def test_corrupt_split_record_and_claim_are_restored_from_copies(study, copy):
     result = study.test()

@@ -23,6 +23,7 @@ def build_network(input_shape, n_outputs, dropout, norm):
     return nn.Linear(8, n_outputs)
 
 
+@pytest.mark.system
 def test_final_fit_trains_on_every_row_and_allows_no_second_test(databases):
     settings = {"target": "churned", "fit": fit_linear, "folds": 2, "workers": 0, "baselines": False}
     study = sealtune.tune(TABLE, name="first", **settings)

@@ -122,6 +122,7 @@ def build_linear_with(activation, output_count=1):
     return lambda *_: nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, output_count), Lambda(activation))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("build", "message"),
     [

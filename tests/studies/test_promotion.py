@@ -125,6 +125,7 @@ def test_tie_is_promoted_only_with_new_rows_predicted_by_single_folds(databases,
         ablated.promote("churn")
 
 
+@pytest.mark.system
 def test_format_1_champion_is_compared_and_gets_its_rule_on_promotion(tmp_path):
     with tarfile.open(REPOSITORY / "tests" / "fixtures" / "format-1.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")

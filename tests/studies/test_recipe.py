@@ -170,6 +170,7 @@ def test_list_of_two_integers_is_ambiguous_in_python():
         sealtune.tune(make_rows(), network=build_network, space={"width": [16, 64]})
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [

@@ -149,6 +149,7 @@ def test_result_includes_declared_metrics_and_slices(databases):
     assert set(result.slices["plan"]) == {"basic", "plus", "max"}
 
 
+@pytest.mark.system
 def test_selection_after_the_test_is_reported_as_untested(study):
     study.test()
     assert not study.summary()["changed_since_test"]
