@@ -41,7 +41,9 @@ from sealtune_objectives.serialization.user_code import Snapshot
 
 # A user's network has no `hidden` setting, but stored studies are resumed only if their config is equal.
 _MODULE_HIDDEN_SIZES = (128, 128)
-_ENCODED_LINEAR_PARAMS = {"C": 0.01}  # an encoder's many standardized features need strong regularization
+# An encoder's many dense features need strong regularization. With 31 bins instead of 255, trees scored no worse on
+# four sets of such features, in less than half the time.
+_ENCODER_BASELINE_PARAMS: dict[str, dict[str, Any]] = {"linear": {"C": 0.01}, "trees": {"max_bins": 31}}
 
 
 def prepare_inputs(settings: Settings, inputs: Inputs, problem: Problem, directory: Path) -> Preprocessing:
@@ -166,8 +168,8 @@ def make_baseline(
     `directory` is a new one for a table. For an encoder's outputs it is the one that holds them.
     """
     params = build_fit_space(name, {}).defaults
-    if name == "linear" and not isinstance(inputs, TableInputs):
-        params = params | _ENCODED_LINEAR_PARAMS
+    if not isinstance(inputs, TableInputs):
+        params = params | _ENCODER_BASELINE_PARAMS[name]
     options = function.FitOptions(_capture_builtin(name), params, stores_models=stores_models)
     preprocessing = function.prepare_inputs(inputs, problem, directory)
     return function.FunctionLearner(problem, directory, preprocessing, options), params, preprocessing
