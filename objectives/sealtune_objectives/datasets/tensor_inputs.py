@@ -17,18 +17,25 @@ from sealtune_objectives.inference.tensors import NamedArrays, TensorSchema, ite
 from sealtune_objectives.learner import Preprocessing
 from sealtune_objectives.problem import TENSOR_DIRECTORY
 
+_MAX_CACHE_BYTES, _ARRAY_OVERHEAD_BYTES = 128 << 20, 400
+
 
 def prepare_tensors(inputs: ArrayInputs) -> Preprocessing:
     scaling = (inputs.fitted_config or fit_scaling(inputs.rows)) if inputs.is_standardized else None
     return Preprocessing("tensors", inputs.rows.schema, Preprocessor("tensors", scaling))
 
 
-@dataclass(frozen=True)
 class CollatedRows:
-    """Stored items as model inputs, each collated alone as in the stored model."""
+    """Stored items as model inputs, each collated alone as in the stored model.
 
-    collator: Collator
-    items: StoredRows
+    Validation needs the same rows in every epoch of every trial, so rows are cached up to `_MAX_CACHE_BYTES`.
+    """
+
+    def __init__(self, collator: Collator, items: StoredRows) -> None:
+        self.collator = collator
+        self.items = items
+        self._cache: dict[int, NamedArrays] = {}
+        self._cache_bytes = 0
 
     @property
     def variable_axes(self) -> dict[str, list[int]]:
@@ -49,7 +56,14 @@ class CollatedRows:
         return partial(self.collator.collate_row, *list_items(self.items.take(np.arange(1))))
 
     def _iter_rows(self, indices: Array) -> Iterator[NamedArrays]:
-        return map(self.collator.collate_row, list_items(self.items.take(indices)))
+        is_cached = [index in self._cache for index in indices.tolist()]
+        new_items = iter(() if all(is_cached) else list_items(self.items.take(indices[np.logical_not(is_cached)])))
+        for index, is_hit in zip(indices.tolist(), is_cached, strict=True):
+            row = self._cache[index] if is_hit else self.collator.collate_row(next(new_items))
+            if not is_hit and self._cache_bytes < _MAX_CACHE_BYTES:
+                self._cache[index] = {name: array.copy() for name, array in row.items()}  # a view keeps its base alive
+                self._cache_bytes += sum(array.nbytes + _ARRAY_OVERHEAD_BYTES for array in row.values())
+            yield row
 
 
 @dataclass(frozen=True)
