@@ -88,6 +88,21 @@ def test_users_own_val_f1_does_not_reorder_the_leaderboard():
 
 
 @pytest.mark.system
+def test_users_own_val_f1_is_replaced_while_the_search_runs():
+    def fit_and_log_f1(params, train, validation):
+        mlflow.log_metric("val_f1", 2.0, step=30)
+        return fit_tree(params, train)
+
+    def wait_for_leaderboard(study, trial):
+        wait_until(lambda: find_runs("s")[trial.number].data.metrics["val_f1"] == trial.value, seconds=30)
+        checked_numbers.append(trial.number)
+
+    checked_numbers = []
+    sealtune.tune(make_rows(), fit=fit_and_log_f1, workers=0, callbacks=[wait_for_leaderboard], **SETTINGS)
+    assert checked_numbers == [0, 1]
+
+
+@pytest.mark.system
 def test_unknown_experiment_id_in_the_environment_is_harmless(monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", create_client().tracking_uri)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "99")

@@ -161,27 +161,30 @@ class TrialRunWriter:
                 self.final_numbers.add(number)
                 if logged and logged.is_shared:
                     self._shared_runs[self.run_ids[number]] = run
+                    self._restore_run(self.run_ids[number], run)
 
     def settle_runs(self) -> None:
         """Give each run its final status. A running one becomes KILLED, and a resumed trial can continue it."""
         while self._shared_runs:
             run_id, run = self._shared_runs.popitem()
-            self._restore_metrics(run_id, run)
-            self._client.update_run(run_id, name=run.tags[NAME_TAG])
+            self._restore_run(run_id, run)  # a cancelled fold may have logged after its trial ended
             self._client.set_terminated(run_id, run.status, run.end_time)
         while self._running_numbers:
             number = self._running_numbers.pop()
             # MLflow shows KILLED with the icon of FAILED, so the name distinguishes them.
             self._client.update_run(self.run_ids[number], "KILLED", f"trial {number} (interrupted)")
 
-    def _restore_metrics(self, run_id: str, run: TrialRun) -> None:
-        """Log each of the trial's metrics again if the user's code has used its key, as it may for `val_f1`.
+    def _restore_run(self, run_id: str, run: TrialRun) -> None:
+        """Log the trial's name and metrics again if the user's code has overwritten them, as it may `val_f1`.
 
         MLflow shows and sorts by the value with the highest step. NaN, which it sorts last, replaces a missing one.
         """
         expected = {point.key: point.value for point in run.points}
-        for key, value in self._client.get_run(run_id).data.metrics.items():
-            if key in _TRIAL_METRIC_NAMES and value != expected.get(key):
+        actual = self._client.get_run(run_id)
+        if actual.info.run_name != run.tags[NAME_TAG]:
+            self._client.update_run(run_id, name=run.tags[NAME_TAG])
+        for key, value in actual.data.metrics.items():
+            if key in _TRIAL_METRIC_NAMES and not np.array_equal(value, expected.get(key, math.nan), equal_nan=True):
                 step = 1 + max(point.step for point in self._client.get_metric_history(run_id, key))
                 self._client.log_metric(run_id, key, expected.get(key, math.nan), step=step, synchronous=True)
 
