@@ -100,6 +100,11 @@ def iter_gpus(setting: str) -> Iterator[DeviceInfo]:
     return (probe_gpu(gpu) for gpu in gpus if setting in ("auto", "cuda", gpu))
 
 
+def find_usable_gpu(setting: str) -> str | None:
+    """Return the first GPU that works. Probing opens a context, so the GPUs after it are not probed."""
+    return next((gpu.device for gpu in iter_gpus(setting) if not gpu.error_message), None)
+
+
 def probe_gpu(device: str) -> DeviceInfo:
     """Run a kernel on `device`, because torch also lists unsupported GPUs and GPUs that are out of memory."""
     import torch

@@ -2,8 +2,10 @@
 
 import copy
 import os
+import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -119,6 +121,24 @@ def test_preflight_check_stops_a_slow_fit_and_finds_whether_it_has_a_module(monk
     monkeypatch.setattr(preflight, "_MAX_FIT_SECONDS", -1)
     check = preflight.run_preflight_check(make_fitter(fit), JOB, "cpu", os.getpid())
     assert check == preflight.PreflightResult(is_pending=True, can_use_gpu=make_model is not dict, is_slow=True)
+
+
+def test_preflight_check_neither_times_nor_profiles_the_loading_of_a_function(monkeypatch):
+    delays = []
+
+    def fit(params, train, validation):
+        validation.report(loss=1)
+        return torch.nn.Linear(2, 1)
+
+    def load_functions():
+        assert sys.getprofile() is None
+        delays.append(60)
+        return {"fit": fit}
+
+    monkeypatch.setattr(preflight, "time", SimpleNamespace(monotonic=lambda: sum(delays)))
+    fitter = replace(make_fitter(None), load_functions=load_functions)
+    check = preflight.run_preflight_check(fitter, JOB, "cpu", os.getpid())
+    assert check == preflight.PreflightResult(uses_mlflow=False, can_use_gpu=True)
 
 
 def test_unusable_model_ends_the_search_only_in_its_first_fold():

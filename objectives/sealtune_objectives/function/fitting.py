@@ -65,17 +65,18 @@ class FoldFitter:
         fold = self.problem.folds[job.fold]
         result = FoldResult(job, failure="The trial was cancelled.")
         with suppress(FitStopped), closing(FitContext(job)) as context:
-            output = self.call_fit_function(context, fold, device)
+            output = self.call_fit_function(self.load_functions()["fit"], context, fold, device)
             model = self.adapt_model(output, fold)
             logits = self.compute_logits(model, fold.validation)
             check_reported_f1(output.curves, self.problem.labels[fold.validation], logits)
             result = FoldResult(job, output.curves, self.serialize_model(model) if self.stores_models else None, logits)
         yield result
 
-    def call_fit_function(self, context: FitContext, fold: Fold, device: str) -> FitOutput:
+    def call_fit_function(
+        self, function: Callable[..., Any], context: FitContext, fold: Fold, device: str
+    ) -> FitOutput:
         job = context.job
         context.start_fit()
-        function = self.load_functions()["fit"]
         if fold.is_in_sample:
             function = forbid_validation_inputs(function)
         partitions = {}

@@ -30,7 +30,7 @@ from sealtune_objectives.serialization.fitted_models import PICKLE_HINT, Seriali
 from sealtune_objectives.serialization.loading_check import LoadingError, open_loading_runner, predict_with_stored_model
 from sealtune_objectives.serialization.user_code import check_not_shared, is_module
 from sealtune_objectives.training.sequential import SequentialTrainer, seed_libraries
-from sealtune_objectives.worker import iter_gpus
+from sealtune_objectives.worker import find_usable_gpu
 
 _MAX_ROWS_PER_CLASS = 10_000
 _MAX_COMPARED_ROWS = 200
@@ -89,8 +89,11 @@ class _PreflightContext(FitContext):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._deadline = time.monotonic() + _MAX_FIT_SECONDS
         self.keeps_checkpoints = False
+
+    def start_fit(self) -> None:
+        super().start_fit()
+        self._deadline = time.monotonic() + _MAX_FIT_SECONDS
 
     def record_report(self, metrics: dict[str, float], epoch: float | None) -> None:
         if time.monotonic() > self._deadline:
@@ -111,7 +114,7 @@ def run_preflight_check(fitter: FoldFitter, job: Job, device: str, driver_pid: i
     uses_new_process = os.getpid() != driver_pid
     result = _check_on_device(fitter, job, {"auto": "cpu", "cuda": "cuda:0"}.get(device, device), uses_new_process)
     checks_gpu = device == "auto" and result.can_use_gpu and not result.is_pending
-    if checks_gpu and (gpu := next((gpu.device for gpu in iter_gpus(device) if not gpu.error_message), None)):
+    if checks_gpu and (gpu := find_usable_gpu(device)):
         return replace(result, can_use_gpu=_check_on_device(fitter, job, gpu, uses_new_process).can_use_gpu)
     return result
 
@@ -130,9 +133,10 @@ def _check_fold(
     """Train and check one model. Its `FoldResult` is None if the check failed, or if the fit was stopped."""
     job, source = context.job, fitter.source
     try:
+        function = fitter.load_functions()["fit"]  # imports its libraries, which must be neither timed nor profiled
         start_time = time.monotonic()
         with record_fit_inputs(is_enabled=isinstance(source, TableSource)) as fit_inputs:
-            output = fitter.call_fit_function(context, fold, device)
+            output = fitter.call_fit_function(function, context, fold, device)
         is_slow = time.monotonic() - start_time > _MAX_FIT_SECONDS
         check_not_shared(output.fitted)
         model = fitter.adapt_model(output, fold)

@@ -25,7 +25,7 @@ from sealtune_objectives.inference.tensors import TensorRows
 from sealtune_objectives.problem import RAW_DIRECTORY, TENSOR_DIRECTORY, TableInputs
 from sealtune_objectives.serialization.fingerprint import compute_fingerprint
 from sealtune_objectives.serialization.pickled_models import decode_pickle, encode_pickle
-from sealtune_objectives.worker import iter_gpus
+from sealtune_objectives.worker import find_usable_gpu
 
 if TYPE_CHECKING:
     from sealtune.guard.evaluation import SpentRows
@@ -105,7 +105,6 @@ def _encode_rows(
 ) -> Array:
     from sealtune_objectives.datasets.encoder_outputs import compute_features
 
-    # Probing opens a context, so the GPUs after the first usable one are not probed.
-    device = next((gpu.device for gpu in iter_gpus(device) if not gpu.error_message), "cpu")
+    device = find_usable_gpu(device) or "cpu"
     reporter.log_info(f"Encoding {len(indices):,} rows on {device}.")
     return compute_features(encoder, rows, indices, device, cache_directory, reporter.track_chunks)

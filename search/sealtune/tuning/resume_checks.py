@@ -1,6 +1,7 @@
 """Loads the learner of a stored study, and checks that its recipe and the user's code are those of earlier trials."""
 
 import hashlib
+import importlib
 import json
 from collections.abc import Callable
 from contextlib import closing
@@ -50,9 +51,16 @@ def run_preflight_check(learner: Learner, cluster: Cluster) -> Preflight:
     If the worker exits, a new one checks only the params of trial 0. Other params may exhaust the memory, and the
     search then fails those trials.
     """
+
+    def run_and_import_mlflow(function: Callable[..., Any], *arguments: Any) -> Any:
+        future = cluster.get_probe_worker().call("run", function, *arguments)
+        if not future.done():  # the driver is idle, and later the import would compete with the search
+            importlib.import_module("mlflow")
+        return future.result()
+
     with translate_learner_errors():
         try:
-            return learner.run_preflight_check(make_runner(cluster.get_probe_worker()))
+            return learner.run_preflight_check(run_and_import_mlflow)
         except WorkerLostError:
             if (worker := cluster.restart_worker()) is None:
                 raise
