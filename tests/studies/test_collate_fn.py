@@ -125,11 +125,11 @@ WORDS = [(text.replace(" ", "_"), label) for text, label in TEXTS]
 
 
 def make_capturing_collate_fn(captured):
-    def collate(items):
+    def collate_items(items):
         assert captured is not None
         return tokenize_texts([(text.replace("_", " "), label) for text, label in items])
 
-    return collate
+    return collate_items
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_stored_model_equals_its_module_on_lengths_that_no_training_row_has(lear
 
 
 class SequenceDataset(list):
-    def collate(self, items):
+    def collate_items(self, items):
         return pad_tokens(items)
 
 
@@ -201,7 +201,7 @@ class SequenceDataset(list):
         (lambda items: (pad_tokens(items)[0], 1 - pad_tokens(items)[1]), r"labels \[0\] it returned \[1\]"),
         (lambda items: pad_tokens(items)[0], r"must return \(inputs, labels\)"),
         (lambda items: (pack_padded_sequence(*pad_with_lengths(items)[0], True), [0]), "PackedSequence"),
-        (SequenceDataset(make_sequences(2)).collate, "method of a Dataset"),
+        (SequenceDataset(make_sequences(2)).collate_items, "method of a Dataset"),
     ],
 )
 def test_unusable_collate_fn_is_refused_with_the_cause(collate_fn, message):

@@ -49,24 +49,24 @@ def test_loss_that_pairs_each_row_with_every_label_is_refused():
 
 
 def test_class_weight_of_a_function_space_is_refused_with_a_custom_loss():
-    def suggest(trial):
+    def suggest_params(trial):
         return {"class_weight": trial.suggest_float("class_weight", 1, 5)}
 
     with pytest.raises(sealtune.InputError, match="applies only to the default loss"):
-        sealtune.tune(make_rows(), network=build_network, loss=nn.CrossEntropyLoss(), space=suggest, **SETTINGS)
+        sealtune.tune(make_rows(), network=build_network, loss=nn.CrossEntropyLoss(), space=suggest_params, **SETTINGS)
 
 
 def test_estimator_takes_a_function_space():
-    def suggest(trial):
+    def suggest_params(trial):
         return {"dropout": trial.suggest_float("rate", 0, 0.2)}
 
-    estimator = sealtune.SealtuneClassifier(2, space=suggest, folds=1, max_epochs=1, workers=0)
+    estimator = sealtune.SealtuneClassifier(2, space=suggest_params, folds=1, max_epochs=1, workers=0)
     assert list(estimator.fit(*make_rows()).best_params_) == ["rate"]
 
 
 @pytest.mark.system
 def test_study_of_lambdas_is_selected_and_tested_without_them(databases, capsys):
-    def suggest(trial):
+    def suggest_params(trial):
         return {"width": trial.suggest_int("width", 2, 9), "depht": trial.suggest_int("depht", 1, 3)}
 
     inputs, labels = make_rows()
@@ -74,7 +74,7 @@ def test_study_of_lambdas_is_selected_and_tested_without_them(databases, capsys)
         "network": build_network,
         "loss": nn.CrossEntropyLoss(label_smoothing=0.01),
         "optimizer": lambda module, _: torch.optim.Adam(module.parameters()),
-        "space": suggest,
+        "space": suggest_params,
     }
     data = inputs, 1 - labels
     sealtune.tune(data, **settings)

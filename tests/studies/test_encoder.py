@@ -49,7 +49,7 @@ def fit_linear(params, train, validation):
     return LogisticRegression().fit(train.inputs, train.labels)
 
 
-def build(input_shape, n_outputs, dropout, norm):
+def build_network(input_shape, n_outputs, dropout, norm):
     return nn.Linear(input_shape[0], n_outputs)
 
 
@@ -58,7 +58,7 @@ def build(input_shape, n_outputs, dropout, norm):
     [
         HEAD | {"baselines": True},
         {"fit": fit_linear},
-        {"network": build, "space": {"learning_rate": 0.1}, "max_epochs": 10},
+        {"network": build_network, "space": {"learning_rate": 0.1}, "max_epochs": 10},
     ],
     ids=["built-in", "fit", "network"],
 )
@@ -116,7 +116,7 @@ class Apply(nn.Module):
         ({"encoder": nn.Identity()}, r"\[row, feature\], got shape \(4, 3, 5\)"),
         ({"encoder": Apply(lambda images: images.flatten(1).log())}, "not finite"),
         ({"encoder": Apply(lambda images: (images - images.mean(0)).flatten(1))}, "alone in its batch"),
-        ({"encoder": nn.Flatten(), "network": build, "augment": torch.neg}, "excludes `augment`"),
+        ({"encoder": nn.Flatten(), "network": build_network, "augment": torch.neg}, "excludes `augment`"),
         ({"encoder": lambda: 3}, "nn.Module"),
     ],
 )

@@ -57,14 +57,14 @@ def test_final_fit_requires_the_tested_selection_and_select_returns_to_it(study)
 
 @pytest.mark.system
 def test_interrupted_final_fit_leaves_the_tested_model(study, monkeypatch):
-    def interrupt(*_):
+    def raise_interrupt(*_):
         raise KeyboardInterrupt
 
     rows = make_customer_frame(50, seed=1)
     study.test()
     tested = study.predict(rows)
     with monkeypatch.context() as patch:
-        patch.setattr(StudyStore, "write_selection", interrupt)
+        patch.setattr(StudyStore, "write_selection", raise_interrupt)
         with pytest.raises(KeyboardInterrupt):
             study.finalize()
     assert study.predict(rows).equals(tested)

@@ -143,12 +143,12 @@ def test_only_current_tested_and_registered_selections_keep_their_weights(study)
 
 @pytest.mark.system
 def test_claimed_selection_keeps_its_weights(study, monkeypatch):
-    def interrupt(*arguments, **keywords):
+    def raise_interrupt(*arguments, **keywords):
         raise KeyboardInterrupt
 
     study.select(threshold=0.1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr("sealtune.guard.evaluation.score_rows", interrupt)
+        patch.setattr("sealtune.guard.evaluation.score_rows", raise_interrupt)
         study.test()
     assert study.select(threshold=0.2)["test_state"] == "claimed"
     assert list_model_names() == ["0_1", "0_2"]

@@ -28,7 +28,7 @@ def fit(params, train, validation):
     with open(os.environ["FIT_LOG"], "a") as log:
         print(params["C"], train.labels.sum(), train.seed, checkpoint.exists(), file=log)
     checkpoint.touch()
-    if len(Path(os.environ["FIT_LOG"]).read_text().splitlines()) == int(os.environ["KILL_AT"]):
+    if len(Path(os.environ["FIT_LOG"]).read_text().splitlines()) == int(os.environ["KILL_POINT"]):
         os.kill(os.getpid(), signal.SIGKILL)
     return LogisticRegression(C=params["C"]).fit(train.inputs[["usage", "calls"]].fillna(0), train.labels)
 
@@ -50,13 +50,13 @@ def build_network(input_shape, n_outputs, dropout, norm, kind, width=None):
 
 
 def make_space(max_exponent):
-    def suggest(trial):
+    def suggest_params(trial):
         params = {"kind": trial.suggest_categorical("kind", ["linear", "deep"]), "learning_rate": 0.02}
         if params["kind"] == "deep":
             params["width"] = 2 ** trial.suggest_int("exponent", 2, max_exponent)
         return params
 
-    return suggest
+    return suggest_params
 
 
 def test_conditional_space_is_resumed_reported_compared_and_tested(tmp_path):
@@ -96,9 +96,9 @@ def test_study_killed_inside_a_fold_ends_as_an_uninterrupted_one(databases, monk
     make_customer_frame().to_csv("s.csv", index=False)
     Path("script.py").write_text(PREEMPTED_SCRIPT)
 
-    def run_script(name, kill_at):
+    def run_script(name, kill_point):
         monkeypatch.setenv("FIT_LOG", f"{name}.log")
-        monkeypatch.setenv("KILL_AT", str(kill_at))
+        monkeypatch.setenv("KILL_POINT", str(kill_point))
         return subprocess.run([sys.executable, "script.py", name]).returncode
 
     assert [run_script("whole", 0), run_script("killed", 7), run_script("killed", 0)] == [0, -signal.SIGKILL, 0]

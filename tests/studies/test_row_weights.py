@@ -22,7 +22,7 @@ def make_table(row_count=2400):
     return table.assign(label=np.where(is_trusted, table.a > 0.7, table.a < -0.7).astype(int), trust=is_trusted * 1.0)
 
 
-def build(input_shape, n_outputs, dropout, norm):
+def build_network(input_shape, n_outputs, dropout, norm):
     return nn.Linear(input_shape[0], n_outputs)
 
 
@@ -35,7 +35,9 @@ def fit_linear(params, train, validation):
     "learner",
     [
         {"hidden": [16], "batch_size": 128, "max_epochs": 15},
-        pytest.param({"network": build, "space": {"learning_rate": 0.05}, "max_epochs": 15}, marks=pytest.mark.system),
+        pytest.param(
+            {"network": build_network, "space": {"learning_rate": 0.05}, "max_epochs": 15}, marks=pytest.mark.system
+        ),
         {"fit": fit_linear},
         {"fit": "trees"},
         {"fit": "linear"},
@@ -50,11 +52,13 @@ def test_rows_of_zero_weight_are_not_learned_and_prediction_needs_no_weights(lea
 
 
 def make_case(weights, **settings):
-    return Case(build, (*make_rows(), pd.DataFrame({"trust": weights})), weight="trust", max_epochs=3, **settings)
+    return Case(
+        build_network, (*make_rows(), pd.DataFrame({"trust": weights})), weight="trust", max_epochs=3, **settings
+    )
 
 
 def test_equal_weights_of_any_unit_train_like_no_weights():
-    actual, expected = make_case(np.full(200, 250.0)).train_fold(), Case(build, max_epochs=3).train_fold()
+    actual, expected = make_case(np.full(200, 250.0)).train_fold(), Case(build_network, max_epochs=3).train_fold()
     np.testing.assert_allclose(actual.logits, expected.logits, atol=1e-5)
 
 
@@ -91,4 +95,4 @@ def test_invalid_weights_are_refused(change, message):
 
 def test_fractional_third_array_points_to_weight():
     with pytest.raises(sealtune.InputError, match="`weight`"):
-        sealtune.tune((*make_rows(), np.linspace(0, 1, 200)), network=build)
+        sealtune.tune((*make_rows(), np.linspace(0, 1, 200)), network=build_network)

@@ -137,14 +137,14 @@ def test_callback_sees_each_trial_and_can_enqueue_and_stop():
 
 
 def test_invalid_params_end_only_their_trial():
-    def suggest(trial):
+    def suggest_params(trial):
         if trial.number == 0:
             trial.study.enqueue_trial({"kind": "absent"})
         if trial.number == 2:
             raise optuna.TrialPruned
         return {"kind": trial.suggest_categorical("kind", "ab"), "signal": trial.suggest_float("signal", 0, 3)}
 
-    trials = run_search(space=suggest, trials=4, prune=False)
+    trials = run_search(space=suggest_params, trials=4, prune=False)
     assert [trial.state.name for trial in trials] == ["COMPLETE", "FAIL", "PRUNED", "COMPLETE"]
     assert "absent" in trials[1].user_attrs["failure"]
 
@@ -312,15 +312,15 @@ class TestResume:
     @pytest.mark.filterwarnings("ignore:Choices for a categorical")
     @pytest.mark.parametrize("choices", [[(1,), (1, 1), ((2,), 2)], [[1], [1, 1], None], [{1: (2,)}, {}, "a"]])
     def test_container_choices_keep_their_type(self, choices):
-        def suggest(trial):
+        def suggest_params(trial):
             assert trial.suggest_categorical("layers", choices) in choices
             return {"signal": trial.suggest_float("signal", 0, 3)}
 
-        run_stored_search("pieces", 5, space=suggest)
-        actual, expected = (run_stored_search(name, 7, space=suggest)[0] for name in ("pieces", "whole"))
+        run_stored_search("pieces", 5, space=suggest_params)
+        actual, expected = (run_stored_search(name, 7, space=suggest_params)[0] for name in ("pieces", "whole"))
         assert [trial.params for trial in actual] == [trial.params for trial in expected]
         assert all(trial.params["layers"] in choices for trial in actual)
-        assert build_options(space=suggest).space.describe_changes(actual) == []
+        assert build_options(space=suggest_params).space.describe_changes(actual) == []
 
 
 @pytest.mark.filterwarnings("ignore:Choices for a categorical")

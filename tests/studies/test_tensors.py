@@ -86,7 +86,7 @@ def test_memmapped_images_are_augmented_only_in_training_and_matched_after_shuff
     )
     images[:] = rng.integers(200, size=images.shape) + 40 * labels[:, None, None, None] * np.eye(3)[0, :, None, None]
 
-    def build(input_shape, n_outputs, dropout, norm):
+    def build_network(input_shape, n_outputs, dropout, norm):
         class AugmentationCheck(nn.Linear):
             def forward(self, batch):
                 if not torch.compiler.is_exporting():
@@ -96,7 +96,7 @@ def test_memmapped_images_are_augmented_only_in_training_and_matched_after_shuff
         return AugmentationCheck(input_shape[0], n_outputs)
 
     settings = SETTINGS | {
-        "network": build,
+        "network": build_network,
         "space": FIXED_SPACE,
         "standardise": True,
         "augment": lambda batch: batch * torch.tensor([1, 1, 0])[:, None, None],

@@ -33,14 +33,14 @@ def load_module(workspace, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     names = set()
 
-    def load(source, name="project"):
+    def load_module(source, name="project"):
         Path(f"{name}.py").write_text(textwrap.dedent(source))
         names.add(name)
         sys.modules.pop(name, None)
         importlib.invalidate_caches()
         return importlib.import_module(name)
 
-    yield load
+    yield load_module
     for name in names:
         sys.modules.pop(name, None)
 

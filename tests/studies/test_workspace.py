@@ -96,13 +96,13 @@ def test_lock_wait_names_the_resource_and_times_out(monkeypatch, capsys):
 def test_interrupted_deletion_can_be_finished(study, monkeypatch, owner, name):
     original = getattr(owner, name)
 
-    def interrupt(*arguments, **keywords):
+    def raise_interrupt(*arguments, **keywords):
         if owner is shutil and arguments[0] != study.store.path:
             return original(*arguments, **keywords)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, name, interrupt)
+        patch.setattr(owner, name, raise_interrupt)
         with pytest.raises(KeyboardInterrupt):
             sealtune.delete("churn")
     assert sealtune.delete("churn") == []
@@ -127,23 +127,23 @@ def test_deletion_frees_space_first_and_writes_nothing_to_an_intact_ledger(study
 
 
 def test_migration_keeps_earlier_commits_and_blocks_concurrent_ones(monkeypatch):
-    def execute(path, statement):
+    def execute_statement(path, statement):
         with closing(sqlite3.connect(path, timeout=0)) as connection, connection:
             return connection.execute(statement).fetchall()
 
     def upgrade_schema(temp_path, database):
-        execute(temp_path, "UPDATE alembic_version SET version_num = 'new'")
+        execute_statement(temp_path, "UPDATE alembic_version SET version_num = 'new'")
         try:
-            execute(database, "INSERT INTO notes VALUES ('concurrent')")
+            execute_statement(database, "INSERT INTO notes VALUES ('concurrent')")
         except sqlite3.OperationalError as error:
             errors.append(str(error))
 
     errors = []
-    execute("mlflow.db", "CREATE TABLE notes AS SELECT 'earlier' AS text")
-    execute("mlflow.db", "CREATE TABLE alembic_version AS SELECT 'old' AS version_num")
+    execute_statement("mlflow.db", "CREATE TABLE notes AS SELECT 'earlier' AS text")
+    execute_statement("mlflow.db", "CREATE TABLE alembic_version AS SELECT 'old' AS version_num")
     monkeypatch.setattr(internals, "list_older_revisions", lambda: {"old"})
     monkeypatch.setattr(internals, "_upgrade_schema", upgrade_schema)
     internals.migrate_if_older(Workspace())
     assert errors == ["database is locked"]
-    assert execute("mlflow.db", "SELECT * FROM notes, alembic_version") == [("earlier", "new")]
-    assert execute("mlflow.db.old.backup", "SELECT * FROM notes, alembic_version") == [("earlier", "old")]
+    assert execute_statement("mlflow.db", "SELECT * FROM notes, alembic_version") == [("earlier", "new")]
+    assert execute_statement("mlflow.db.old.backup", "SELECT * FROM notes, alembic_version") == [("earlier", "old")]
