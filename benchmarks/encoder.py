@@ -47,11 +47,15 @@ def encode_by_hand(encoder: nn.Module, rows: list[Any], collate: Callable[..., A
     return torch.cat([encoder(batch) for batch in batches]).numpy()[np.argsort(order)]
 
 
+def create_baseline_client() -> mlflow.MlflowClient:
+    return mlflow.MlflowClient(f"sqlite:///{Path.cwd()}/baseline.db")  # MLflow caches a store by its URI
+
+
 def search_by_hand(features: np.ndarray, labels: np.ndarray, experiment: str, seed: int) -> int:
     """Run one core's share of a hand-tuned study with a median pruner, and return the number of epochs."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    client, epochs = mlflow.MlflowClient("sqlite:///baseline.db"), list[Metric]()
+    client, epochs = create_baseline_client(), list[Metric]()
     inputs, targets = torch.tensor(StandardScaler().fit_transform(features)), torch.tensor(labels).float()
     folds = list(StratifiedKFold(FOLD_COUNT, shuffle=True, random_state=0).split(features, labels))
 
@@ -83,7 +87,7 @@ def search_by_hand(features: np.ndarray, labels: np.ndarray, experiment: str, se
 
 
 def run_hand_tuned_study(features: np.ndarray, labels: np.ndarray) -> int:
-    experiment = mlflow.MlflowClient("sqlite:///baseline.db").create_experiment("baseline")
+    experiment = create_baseline_client().create_experiment("baseline")
     with multiprocessing.get_context("fork").Pool(CORE_COUNT) as pool:
         return sum(pool.map(partial(search_by_hand, features, labels, experiment), range(CORE_COUNT)))
 
