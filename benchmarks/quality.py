@@ -22,7 +22,7 @@ import sealtune
 from harness import create_sandbox, print_heading, print_row, run_parts
 from peers import fit_default_catboost, tune_lightgbm
 from sealtune.candidates.candidate import build_ensemble_selection, load_candidate
-from sealtune.candidates.extra_models import complete_candidate
+from sealtune.candidates.extra_models import complete_candidate, get_refit_settings
 from sealtune.storage.selection import Selection
 from sealtune.tuning.progress import Reporter
 from sealtune_objectives.inference.network import Array, predict_classes, softmax
@@ -59,7 +59,7 @@ def score_study(case: Case, flags: tuple[str, ...] = ()) -> dict[str, float]:
             selections = {"sealtune": Selection(), "trial 0": Selection(trial=0)}
             for model_name, selection in (selections | {"ensemble": build_ensemble_selection(store)}).items():
                 candidate = load_candidate(store, selection)
-                complete_candidate(store, candidate, Reporter(quiet=True))
+                complete_candidate(store, candidate, Reporter(quiet=True), get_refit_settings(store))
                 model = candidate.model
                 classes = [label["text"] for label in model.schema.classes]
                 order = [0, 1] if case.positive else [classes.index(name) for name in case.classes]

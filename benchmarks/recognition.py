@@ -20,9 +20,8 @@ from harness import print_heading, print_row, run_parts
 from sealtune import RefusedError
 from sealtune.data.table import Origin, Table, load_table
 from sealtune.guard.fingerprint import TableFingerprint
-from sealtune.guard.history import History, build_index_entry, load_history
+from sealtune.guard.history import History, build_index_entry, load_history, match_rows
 from sealtune.guard.ledger import Ledger
-from sealtune.guard.matching import match_rows
 from sealtune.guard.ranks import compute_ranks
 from sealtune.guard.records import Partition, SplitRecord
 from sealtune.guard.sealing import allocate_partitions, seal_table
