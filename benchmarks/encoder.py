@@ -95,7 +95,7 @@ def run_hand_tuned_study(features: np.ndarray, labels: np.ndarray) -> int:
 def time_backbone_epoch(items: list[Any], encoder: nn.Module, feature_count: int, settings: dict[str, Any]) -> float:
     """Return the median seconds of an epoch of one worker, with the frozen encoder inside `network`."""
 
-    def build(input_shape: Any, n_outputs: int, dropout: float, norm: str) -> nn.Module:
+    def build_network(input_shape: Any, n_outputs: int, dropout: float, norm: str) -> nn.Module:
         return nn.Sequential(encoder.requires_grad_(False), build_mlp([feature_count, 96, 64], dropout, norm))
 
     def make_scheduler(optimizer: torch.optim.Optimizer, total_steps: int) -> Any:
@@ -105,7 +105,12 @@ def time_backbone_epoch(items: list[Any], encoder: nn.Module, feature_count: int
 
         return torch.optim.lr_scheduler.LambdaLR(optimizer, record_time)
 
-    recipe = {"network": build, "scheduler": make_scheduler, "scheduler_interval": "epoch", "space": {"norm": "none"}}
+    recipe = {
+        "network": build_network,
+        "scheduler": make_scheduler,
+        "scheduler_interval": "epoch",
+        "space": {"norm": "none"},
+    }
     sealtune.tune(items, name="inside", trials=1, folds=1, max_epochs=TIMED_EPOCH_COUNT, **recipe, **settings)
     times = [float(Path(f"epoch-{epoch}").read_text()) for epoch in range(TIMED_EPOCH_COUNT)]
     return statistics.median(end - start for start, end in pairwise(times))
